@@ -334,21 +334,40 @@ void PostTransposesItsMatrix(Kernels set) {
 }
 
 // Every 16-bit value times factors whose products are exact in float32: ties, subnormals, overflow, infinity, NaN.
+// A subnormal changes how its whole call is rounded, so most of these calls are too short to hold one.
 void EveryValueRoundsToNearestEven(Kernels set) {
   for (Storage storage : {kFloat16, kBFloat16}) {
-    Problem problem(set, {1, 1, 1 << 16}, storage, PhiKind::kPlain);
+    Problem problem(set, {1 << 10, 1, 1 << 6}, storage, PhiKind::kPlain);
     for (size_t i = 0; i < problem.x.size(); ++i) *static_cast<uint16_t*>(problem.x.at(i)) = static_cast<uint16_t>(i);
     problem.h_out = Tensor(Values(1 << 16, 0), storage, 0);
     problem.has_premix = true;
     for (double factor : {1.0, 1.5, -0.375, 1 + 0x1p-8, 1 + 0x1p-11, 0x1p-7}) {
-      problem.weights.Set(0, factor), problem.matrices.Set(0, factor);
-      const Outputs got = problem.Run();
+      problem.weights = Tensor(Values(1 << 10, factor), kFloat32, 0);
+      problem.matrices = Tensor(Values(1 << 10, factor), kFloat32, 0);
+      const Outputs got = problem.Run(1);
       for (size_t i = 0; i < problem.x.size(); ++i) {
         const double want = Round(problem.x[i] * factor, storage);
         const auto is_right = [&](double value) { return std::isnan(want) ? std::isnan(value) : value == want; };
         if (!is_right(got.y[i]) || !is_right(got.h_in[i])) Expect(false, "misrounded value " + std::to_string(i));
       }
     }
+  }
+}
+
+// One exact subnormal in a large y is kept, changes no other value, and leaves the caller's arithmetic as it was.
+void OneSubnormalInALargeOutput(Kernels set) {
+  for (size_t n : {3, 4, 8}) {
+    const size_t width = 2048, tokens = (4 << 20) / (n * width * 2) + 1, token = tokens / 2;
+    Problem problem(set, {tokens, n, width}, kBFloat16);
+    const size_t place = token * n * width + 1000;
+    for (size_t j = 0; j < n; ++j) problem.x.Set(place + j * width, 0);
+    problem.h_out.Set(token * width + 1000, 0x1p-120);
+    problem.weights.Set(token * n, 0x1p-10);
+    const Outputs got = problem.Run(SIZE_MAX, {OnNewThreads, nullptr});
+    Expect(got.y[place] == 0x1p-130, "a subnormal was flushed");
+    Expect(SameBits(got, problem.Run(1)), "a subnormal changed its neighbours");
+    const volatile float smallest_normal = 0x1p-126f;
+    Expect(smallest_normal / 2 > 0, "the caller now flushes subnormals");
   }
 }
 
@@ -389,7 +408,7 @@ void BitsIgnoreBatchAndThreads(Kernels set) {
 // A large y is written past the cache, and a single token's is not.
 void LargeOutputs(Kernels set) {
   for (Storage storage : kStorages) {
-    for (auto [n, width] : {std::pair<size_t, size_t>{2, 2048}, {2, 2051}, {4, 577}, {1, 65}, {1, 63}}) {
+    for (auto [n, width] : {std::pair<size_t, size_t>{2, 2048}, {2, 2051}, {4, 577}, {8, 128}, {1, 65}, {1, 63}}) {
       const size_t tokens = (4 << 20) / (n * width * ElementBytes(storage)) + 1;
       const Problem problem(set, {tokens, n, width}, storage, PhiKind::kPacked, width % 7 + 1);
       Expect(SameBits(problem.Run(SIZE_MAX, {OnNewThreads, nullptr}), problem.Run(1)), "bits depend on the size");
@@ -422,6 +441,7 @@ constexpr void (*kChecks[])(Kernels) = {
     ConstantInputs,
     PostTransposesItsMatrix,
     EveryValueRoundsToNearestEven,
+    OneSubnormalInALargeOutput,
     NanStaysInItsToken,
     BitsIgnoreBatchAndThreads,
     LargeOutputs,

@@ -42,9 +42,9 @@ const std::vector<const InstructionSet*>& Sets() {
 
 }  // namespace
 
-bool HasFastBFloat16Dot([[maybe_unused]] const InstructionSet& set) {
+bool HasFastBFloat16([[maybe_unused]] const InstructionSet& set) {
 #if defined(__x86_64__)
-  // Only on AMD has the instruction been measured to beat two float32 multiply-adds.
+  // Only on AMD have the instructions been measured to beat their float32 and integer equivalents.
   return &set == &kAvx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #else
   return false;

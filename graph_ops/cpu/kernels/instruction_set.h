@@ -50,6 +50,7 @@ struct InstructionSet {
 
 extern const InstructionSet kAvx512, kAvx2, kNeon, kPortable;
 
-bool HasFastBFloat16Dot(const InstructionSet& set);
+// Whether to use the CPU's own bfloat16 dot product and rounding.
+bool HasFastBFloat16(const InstructionSet& set);
 
 }  // namespace mhc

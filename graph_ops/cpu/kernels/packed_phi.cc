@@ -52,7 +52,7 @@ std::shared_ptr<const PackedPhi> Kernels::Pack(const float* values, Storage stor
       packed->phi = {PhiFormat::kFloat32, streams * (streams + 2), streams * width, nullptr, packed->is_zero_row};
   std::vector<float> fewer_rows;
   if (std::all_of(values, values + phi.rows * phi.columns, IsBFloat16)) {
-    const bool can_dot = storage == Storage::kBFloat16 && HasFastBFloat16Dot(*set_);
+    const bool can_dot = storage == Storage::kBFloat16 && HasFastBFloat16(*set_);
     phi.format = can_dot ? PhiFormat::kBFloat16Dot : PhiFormat::kBFloat16;
   } else if (sinkhorn) {
     fewer_rows = DropSoftmaxRows(values, streams, phi.columns, packed->is_zero_row);

@@ -42,7 +42,7 @@ Vec GatherQuad(const float* from, size_t stride) {
 }
 
 Vec InRegister(Vec value) {
-  asm("" : "+x"(value));
+  asm volatile("" : "+x"(value));
   return value;
 }
 
@@ -56,10 +56,9 @@ Bits NarrowToBFloat16(Vec even, Vec odd) {
     return _mm256_blend_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b), 0xaa);
   };
   const __m256i upper = halves(AsBits(even) >> 16, AsBits(odd)), lower = halves(AsBits(even), AsBits(odd) << 16);
-  // Round up where (lower | upper & 1) > 0x8000; flipping the top bits suits that to a signed comparison.
-  const __m256i excess = _mm256_xor_si256(_mm256_or_si256(lower, _mm256_and_si256(upper, _mm256_set1_epi16(1))),
-                                          _mm256_set1_epi16(INT16_MIN));
-  return reinterpret_cast<Bits>(_mm256_sub_epi16(upper, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256())));
+  // Round up where the lower half has its top bit set, once an even upper half has taken 1 from it to lose a tie.
+  const __m256i rest = _mm256_subs_epu16(lower, _mm256_andnot_si256(upper, _mm256_set1_epi16(1)));
+  return reinterpret_cast<Bits>(_mm256_add_epi16(upper, _mm256_srli_epi16(rest, 15)));
 }
 
 void StorePastCache(void* to, Bits bits) { _mm256_stream_ps(static_cast<float*>(to), AsVec(bits)); }

@@ -21,10 +21,12 @@ constexpr size_t kMixRows = 8;
 
 #include "simd/vec.h"
 
-#define MHC_HAS_BFLOAT16_DOT
+#define MHC_HAS_BFLOAT16_INSTRUCTIONS
 
 namespace mhc {
 namespace {
+
+constexpr Bits kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 MHC_INLINE __m512i AsInt(Bits bits) { return reinterpret_cast<__m512i>(bits); }
 
@@ -62,7 +64,7 @@ Vec GatherQuad(const float* from, size_t stride) {
 }
 
 Vec InRegister(Vec value) {
-  asm("" : "+v"(value));
+  asm volatile("" : "+v"(value));
   return value;
 }
 
@@ -71,15 +73,39 @@ Bits NarrowToFloat16(Vec first, Vec second) {
   return reinterpret_cast<Bits>(_mm512_inserti64x4(low, _mm512_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT), 1));
 }
 
-// Not vcvtne2ps2bf16, which flushes subnormals to zero.
 Bits NarrowToBFloat16(Vec even, Vec odd) {
   const auto round = [](Bits bits) {
     const __mmask16 is_odd = _mm512_test_epi32_mask(AsInt(bits), _mm512_set1_epi32(0x10000));
     return _mm512_mask_add_epi32(AsInt(bits + 0x7fff), is_odd, AsInt(bits), _mm512_set1_epi32(0x8000));
   };
-  const Bits upper_halves = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x20002 + 0x210001;
+  const Bits upper_halves = kLaneIndex * 0x20002 + 0x210001;
   return reinterpret_cast<Bits>(
       _mm512_permutex2var_epi16(round(AsBits(even)), AsInt(upper_halves), round(AsBits(odd))));
+}
+
+// The first or second half of 2 * kLanes bfloat16, in order.
+MHC_INLINE Vec WidenHalf(Vec bits, uint32_t half) {
+  return reinterpret_cast<Vec>(
+      _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, AsInt((kLaneIndex + half * 16) << 16), AsInt(AsBits(bits))));
+}
+
+// 2 * kLanes bfloat16, in order, rounded to nearest even. Subnormals become zero.
+MHC_INLINE Bits NarrowNormalValues(Vec first, Vec second) {
+  Bits bits;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(bits) : "v"(first), "v"(second));
+  return bits;
+}
+
+// Whether no arithmetic in `work` had a subnormal result; if any had, its results are void. Flushing is turned on
+// because an exact subnormal raises no flag otherwise. `work` must not be inlined, or it could move past the reading.
+template <class Work>
+MHC_INLINE bool RunsWithoutSubnormals(Work work) {
+  const unsigned callers = _mm_getcsr();
+  _mm_setcsr((callers | _MM_FLUSH_ZERO_ON) & ~unsigned{_MM_EXCEPT_UNDERFLOW});
+  work();
+  const unsigned flags = _mm_getcsr();
+  _mm_setcsr(callers);
+  return !(flags & _MM_EXCEPT_UNDERFLOW);
 }
 
 void StorePastCache(void* to, Bits bits) { _mm512_stream_ps(static_cast<float*>(to), AsVec(bits)); }

@@ -43,6 +43,21 @@ MHC_INLINE void StorePair(BFloat16* to, Pair pair) {
   Put<kBypassCache>(to, NarrowToBFloat16(pair.a, pair.b));
 }
 
+#ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
+// A bfloat16 whose stores are right only within RunsWithoutSubnormals.
+enum class NormalBFloat16 : uint16_t {};
+
+MHC_INLINE Pair LoadPair(const NormalBFloat16* from) {
+  const Vec bits = InRegister(Load(from));
+  return {WidenHalf(bits, 0), WidenHalf(bits, 1)};
+}
+
+template <bool kBypassCache>
+MHC_INLINE void StorePair(NormalBFloat16* to, Pair pair) {
+  Put<kBypassCache>(to, NarrowNormalValues(pair.a, pair.b));
+}
+#endif
+
 // Gives every NaN a zero lower half. The sums inherit that, so rounding them to bfloat16 needs no test for NaN.
 inline void CopyWeights(const float* from, size_t count, float* to) {
   for (size_t i = 0; i < count; ++i) to[i] = from[i] == from[i] ? from[i] : __builtin_nanf("");
@@ -61,20 +76,26 @@ struct Mix {
   size_t out_stride = stride;
 };
 
-// kPairColumns columns of kRows outputs from `row` on.
-template <size_t kRows, bool kBypassCache, class X>
-MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column) {
+struct NoFetch {
+  void operator()(size_t) const {}
+};
+
+// kPairColumns columns of kRows outputs from `row` on. fetch(j) prefetches for in[j]: in one burst, that would stall.
+template <size_t kRows, bool kBypassCache, class X, class Fetch = NoFetch>
+MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column, Fetch fetch = {}) {
   Pair sums[kRows];
   const Pair first = LoadPair(mix.first + column);
+  if (row == 0) fetch(0);
 #pragma GCC unroll 16
   for (size_t i = 0; i < kRows; ++i) sums[i] = {first.a * mix.weights[row + i], first.b * mix.weights[row + i]};
 #pragma GCC unroll 4
   for (size_t j = 1; j < mix.inputs; ++j) {
     const Pair in = LoadPair(mix.rest + (j - 1) * mix.stride + column);
+    if (row == 0) fetch(j);
 #pragma GCC unroll 16
     for (size_t i = 0; i < kRows; ++i) {
       const Vec weight = Splat(mix.weights[j * mix.outputs + row + i]);
-      sums[i] = {MulAdd(in.a, weight, sums[i].a), MulAdd(in.b, weight, sums[i].b)};
+      sums[i] = {InRegister(MulAdd(in.a, weight, sums[i].a)), InRegister(MulAdd(in.b, weight, sums[i].b))};
     }
   }
 #pragma GCC unroll 16
@@ -82,10 +103,10 @@ MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column) {
 }
 
 // kPairColumns columns of every output, as many at once as the registers hold.
-template <bool kBypassCache, size_t kRows = kMixRows, class X>
-MHC_INLINE void MixStep(const Mix<X>& mix, size_t column, size_t row = 0) {
-  for (; row + kRows <= mix.outputs; row += kRows) MixRows<kRows, kBypassCache>(mix, row, column);
-  if constexpr (kRows > 1) MixStep<kBypassCache, kRows / 2>(mix, column, row);
+template <bool kBypassCache, size_t kRows = kMixRows, class X, class Fetch = NoFetch>
+MHC_INLINE void MixStep(const Mix<X>& mix, size_t column, Fetch fetch = {}, size_t row = 0) {
+  for (; row + kRows <= mix.outputs; row += kRows) MixRows<kRows, kBypassCache>(mix, row, column, fetch);
+  if constexpr (kRows > 1) MixStep<kBypassCache, kRows / 2>(mix, column, fetch, row);
 }
 
 // Fewer columns than a step, through padded copies.

@@ -22,7 +22,7 @@ void WithElement(Storage storage, Run run) {
 
 inline void Pre(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t block_tokens, void* scratch) {
   Vec* vectors = static_cast<Vec*>(scratch);
-#ifdef MHC_HAS_BFLOAT16_DOT
+#ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
   if (phi.format == PhiFormat::kBFloat16Dot)
     return PreTokens<DotProduct, BFloat16>(args, phi, queue, block_tokens, vectors);
 #endif

@@ -6,7 +6,8 @@
 namespace mhc {
 namespace {
 
-constexpr size_t kPostPrefetchBytes = 2048;
+// Several pages, because a prefetch that must first walk the page tables takes far longer than memory does.
+constexpr size_t kPostFarBytes = 16 << 10;
 
 template <class X>
 constexpr size_t kLineColumns = kCacheLine / sizeof(X);
@@ -18,39 +19,50 @@ MHC_INLINE size_t ColumnsBeforeLine(const X* row) {
   return -reinterpret_cast<uintptr_t>(row) % kCacheLine / sizeof(X);
 }
 
-// Fetches one step from `ahead` columns further on. Past a row's end comes the same row of the next token.
-template <bool kOutputsToo, class X>
-MHC_INLINE void FetchAhead(const Mix<X>& mix, size_t column, size_t ahead) {
-  const size_t next = column + ahead + (column + ahead < mix.stride ? 0 : (mix.outputs - 1) * mix.stride);
-  Prefetch<1, kPostStep<X>>(mix.first, column + ahead);
-  for (size_t j = 0; j < mix.outputs; ++j) {
-    Prefetch<1, kPostStep<X>>(mix.rest, j * mix.stride + next);
-    if (kOutputsToo) Prefetch<1, kPostStep<X>>(mix.out, j * mix.stride + next);
+// Prefetches one step's worth of an input. Memory is fastest when read in order, so a large x is first fetched that
+// way, `far` tokens early, and its rows are then fetched side by side from the second-level cache.
+template <bool kIsLarge, class X>
+struct FetchAhead {
+  const Mix<X>& mix;
+  size_t column;
+  size_t far;
+
+  MHC_INLINE void operator()(size_t input) const {
+    constexpr size_t kStep = kPostStep<X>, kNear = 512 / sizeof(X);
+    if (input == 0) return Prefetch<1, kStep>(mix.first, column + (kIsLarge ? 8 : 1) * kNear);
+    const size_t row = input - 1, near = row * mix.stride + column + kNear;
+    if (kIsLarge) Prefetch<1, kStep>(mix.rest, (far * mix.stride + column) * mix.outputs + row * kStep);
+    Prefetch<1, kStep>(mix.rest, near);
+    if (!kIsLarge) Prefetch<1, kStep>(mix.out, near);
   }
+};
+
+// Whole cache lines of y, and at least one pair of vectors.
+template <bool kBypassCache, class X, class Fetch>
+MHC_INLINE void PostStep(const Mix<X>& mix, size_t column, Fetch fetch) {
+  MixStep<kBypassCache>(mix, column, fetch);
+  for (size_t pair = kPairColumns; pair < kPostStep<X>; pair += kPairColumns) MixStep<kBypassCache>(mix, column + pair);
 }
 
-// Whole cache lines of y.
 template <bool kBypassCache, class X>
-MHC_INLINE void PostLines(const Mix<X>& mix, size_t begin, size_t end, size_t ahead) {
+MHC_INLINE void PostLines(const Mix<X>& mix, size_t begin, size_t end, size_t far) {
   for (size_t column = begin; column < end; column += kPostStep<X>) {
-    FetchAhead<!kBypassCache>(mix, column, ahead);
-    for (size_t pair = 0; pair < kPostStep<X>; pair += kPairColumns) MixStep<kBypassCache>(mix, column + pair);
+    PostStep<kBypassCache>(mix, column, FetchAhead<kBypassCache, X>{mix, column, far});
   }
 }
 
 // For rows whose cache lines start at different columns: a strip is computed aside, one step longer than it needs to
 // be, and each row's own lines leave from there. Covers at least the columns from one line up to `end`.
 template <class X>
-MHC_INLINE void PostSkewedLines(const Mix<X>& mix, size_t end, size_t ahead) {
-  constexpr size_t kStep = kPostStep<X>, kStrip = 16 * kLineColumns<X>;
+MHC_INLINE void PostSkewedLines(const Mix<X>& mix, size_t end, size_t far) {
+  constexpr size_t kStep = kPostStep<X>, kStrip = 8 * kLineColumns<X>;
   alignas(kCacheLine) X aside[kMaxStreams][kStrip + kStep];
   for (size_t begin = 0; begin < end; begin += kStrip) {
     const size_t size = Min(kStrip, end - begin);
     const Mix<X> strip{mix.first + begin, mix.rest + begin, aside[0],    mix.stride,
                        mix.inputs,        mix.outputs,      mix.weights, kStrip + kStep};
     for (size_t column = 0; column <= size; column += kStep) {
-      FetchAhead<false>(mix, begin + column, ahead);
-      for (size_t pair = 0; pair < kStep; pair += kPairColumns) MixStep<false>(strip, column + pair);
+      PostStep<false>(strip, column, FetchAhead<true, X>{mix, begin + column, far});
     }
     for (size_t i = 0; i < mix.outputs; ++i) {
       X* row = mix.out + i * mix.stride + begin;
@@ -64,7 +76,7 @@ MHC_INLINE void PostSkewedLines(const Mix<X>& mix, size_t end, size_t ahead) {
 
 // kStreams is N, or 0 for any.
 template <class X, size_t kStreams>
-void PostToken(const PostArgs& args, size_t token, bool bypass_cache) {
+__attribute__((noinline)) void PostToken(const PostArgs& args, size_t token, bool bypass_cache) {
   const size_t n = kStreams ? kStreams : args.shape.streams, width = args.shape.width;
   float weights[(kMaxStreams + 1) * kMaxStreams];
   CopyWeights(args.h_post + token * n, n, weights);
@@ -82,23 +94,36 @@ void PostToken(const PostArgs& args, size_t token, bool bypass_cache) {
   const bool is_skewed = bypass_cache && width % kLineColumns<X> != 0 && width >= 2 * kStep;
   const size_t begin = is_skewed ? kLineColumns<X> : Min(width, ColumnsBeforeLine(mix.out));
   const size_t end = is_skewed ? width - width % kStep - kStep : width - (width - begin) % kStep;
-  const size_t ahead = Min(width, kPostPrefetchBytes / sizeof(X));
+  const size_t far = Min(CeilDiv(kPostFarBytes, n * width * sizeof(X)), args.shape.tokens - 1 - token);
   MixColumns(mix, 0, begin);
   if (is_skewed) {
-    PostSkewedLines(mix, end, ahead);
+    PostSkewedLines(mix, end, far);
   } else if (bypass_cache && width % kLineColumns<X> == 0) {
-    PostLines<true>(mix, begin, end, ahead);
+    PostLines<true>(mix, begin, end, far);
   } else {
-    PostLines<false>(mix, begin, end, ahead);
+    PostLines<false>(mix, begin, end, far);
   }
   MixColumns(mix, end, width);
 }
 
 template <class X>
+void PostBlock(const PostArgs& args, Range block, bool bypass_cache) {
+  const size_t n = args.shape.streams;
+  const auto run = n == 4 ? PostToken<X, 4> : n == 8 ? PostToken<X, 8> : PostToken<X, 0>;
+  for (size_t token = block.begin; token < block.end; ++token) run(args, token, bypass_cache);
+}
+
+template <class X>
 void PostTokens(const PostArgs& args, TokenQueue& queue, bool bypass_cache) {
-  const auto run = args.shape.streams == 4 ? PostToken<X, 4> : PostToken<X, 0>;
   for (Range block = Claim(queue, true); block.begin < block.end; block = Claim(queue, false)) {
-    for (size_t token = block.begin; token < block.end; ++token) run(args, token, bypass_cache);
+#ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
+    // The CPU's own rounding is shorter, and gives the same bits unless a value is subnormal.
+    if (args.storage == Storage::kBFloat16 && HasFastBFloat16(kAvx512) &&
+        RunsWithoutSubnormals([&] { PostBlock<NormalBFloat16>(args, block, bypass_cache); })) {
+      continue;
+    }
+#endif
+    PostBlock<X>(args, block, bypass_cache);
   }
   if (bypass_cache) FenceStores();
 }

@@ -28,7 +28,7 @@ struct WideProduct {
   static MHC_INLINE Vec Accumulate(Vec a, Vec b, Vec sum) { return MulAdd(a, b, sum); }
 };
 
-#ifdef MHC_HAS_BFLOAT16_DOT
+#ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
 // Arithmetic on lanes that hold two bfloat16 each.
 struct DotProduct {
   using W = BFloat16;
