@@ -9,7 +9,8 @@ from mhc_graph_ops.analysis.sizes import Size
 from mhc_graph_ops.functions import raise_opset
 from mhc_graph_ops.fusion import layout
 from mhc_graph_ops.fusion.check import EXACT, worst_error
-from mhc_graph_ops.fusion.emission import Draft, Replacement
+from mhc_graph_ops.fusion.draft import Draft
+from mhc_graph_ops.fusion.emission import Replacement
 from mhc_graph_ops.fusion.facts import Facts
 from mhc_graph_ops.fusion.findings import Finding, NoMatchError, name_of
 from mhc_graph_ops.fusion.site import Site

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from mhc_graph_ops import schema
-from mhc_graph_ops.fusion.emission import Draft
+from mhc_graph_ops.fusion.draft import Draft
 from mhc_graph_ops.fusion.facts import Facts
 from mhc_graph_ops.graphs import all_graphs, remove_unused
 from mhc_graph_ops.nodes import mhc_nodes
