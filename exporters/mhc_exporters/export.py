@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +20,12 @@ from mhc_graph_ops import schema
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.functions import MIN_OPSET, attach_functions
 from mhc_graph_ops.fusion import Finding, fuse_model
-from mhc_graph_ops.model_io import save
+from mhc_graph_ops.model_io import save, scratch_beside
 from mhc_graph_ops.nodes import mhc_nodes
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.session import Session
 
-__all__ = ["DEFAULT_OPSET", "export", "finish", "scratch_beside"]
+__all__ = ["DEFAULT_OPSET", "export", "finish"]
 
 DEFAULT_OPSET = 18
 
@@ -80,22 +77,6 @@ def export(
         findings = finish(graph, fuse=fuse, optimize=optimize)
         save(graph, path, external_data=external_data, verify=check)
     return findings
-
-
-@contextlib.contextmanager
-def scratch_beside(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A temporary folder where `path` will be, so that a bad path is found before minutes of tracing."""
-    target = Path(path)
-    try:
-        if target.is_dir():
-            raise MhcError(f"Cannot write '{target}': it is a folder. Name an output file.")
-        folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent)
-    except OSError as error:
-        raise MhcError(
-            f"Cannot write '{target}': {error.strerror}. Choose an existing folder that you can write to."
-        ) from error
-    with folder as name:
-        yield Path(name)
 
 
 def finish(graph: ir.Model, *, fuse: bool = True, optimize: bool = True) -> list[Finding]:

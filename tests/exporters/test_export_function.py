@@ -117,6 +117,7 @@ def test_a_bad_path_is_refused_before_tracing(tmp_path):
     for path, message in (
         (tmp_path / "no" / "m.onnx", "existing folder"),
         (tmp_path, "folder"),
+        (f"{tmp_path}/new/", "folder"),
         (io.BytesIO(), "path"),
     ):
         with pytest.raises(MhcError, match=message):

@@ -19,7 +19,7 @@ from mhc_graph_ops.graphs import all_tensors
 from mhc_graph_ops.model_io.loading import MAX_PROTO_BYTES, PathLike, data_files, load
 from mhc_graph_ops.progress import progress
 
-__all__ = ["CheckerError", "atomic_output", "save"]
+__all__ = ["CheckerError", "atomic_output", "save", "scratch_beside"]
 
 # Leaves room under protobuf's 2 GiB for the graph itself.
 _MAX_EMBEDDED_BYTES = 3 * 2**29
@@ -32,25 +32,40 @@ class CheckerError(MhcError):
 
 
 @contextlib.contextmanager
-def atomic_output(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write, in a private folder beside `path`. If the block succeeds, it replaces `path`."""
-    target = Path(path)
+def _writing(target: Path) -> Iterator[None]:
     try:
-        if os.fspath(path).endswith("/") or (target.exists() and not target.is_file()):
-            raise MhcError(f"Cannot write '{path}': it is not a regular file. Name an output file.")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise MhcError(f"Cannot write '{target}': it is read-only. Name another file, or change its permissions.")
-        with tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent) as folder:
-            staged = Path(folder) / target.name
-            yield staged
-            if target.exists():
-                shutil.copymode(target, staged)
-            _move(staged, target)
+        yield
     except OSError as error:
         raise MhcError(
             f"Cannot write '{target}': {error.strerror or first_line(error)}. "
             "Choose an existing folder that you can write to and that has room."
         ) from error
+
+
+@contextlib.contextmanager
+def scratch_beside(path: PathLike) -> Iterator[Path]:
+    """A private folder where `path` will be. A path that cannot be written is refused at once, before any work."""
+    target = Path(path)
+    with _writing(target):
+        if os.fspath(path).endswith("/") or (target.exists() and not target.is_file()):
+            raise MhcError(f"Cannot write '{path}': it is a folder or a special file. Name an output file.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise MhcError(f"Cannot write '{target}': it is read-only. Name another file, or change its permissions.")
+        folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent)
+    with folder as name:
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def atomic_output(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write, in a private folder beside `path`. If the block succeeds, it replaces `path`."""
+    target = Path(path)
+    with _writing(target), scratch_beside(path) as folder:
+        staged = folder / target.name
+        yield staged
+        if target.exists():
+            shutil.copymode(target, staged)
+        _move(staged, target)
 
 
 def save(
