@@ -22,10 +22,10 @@ struct Slice {
 
   static constexpr size_t kAhead = 1024 / sizeof(X);
 
-  // kStreams is N, or 0 for any. The caller prefetches the first four streams, spread over its own work.
-  template <size_t kStreams>
-  MHC_INLINE void Step() {
-    const size_t n = kStreams ? kStreams : streams;
+  // The caller prefetches the first four streams, spread over its own work. A constant N saves a loop.
+  MHC_INLINE void Step() { __builtin_expect(streams == 4, true) ? Step(4) : Step(streams); }
+
+  MHC_INLINE void Step(size_t n) {
     MixRows<1, false>(Mix<X>{x, x + width, h_in, width, n, 1, weights}, 0, 0);
     Prefetch<1, kPairColumns>(h_in, kAhead);
     for (size_t j = 4; j < n; ++j) Prefetch<2, kPairColumns>(x, j * width + x_ahead);
@@ -66,7 +66,7 @@ class Backlog {
   void Finish() {
     while (left_.tokens) {
       Slice<X> slice = Take(left_.width);
-      while (slice.steps) slice.streams == 4 ? slice.template Step<4>() : slice.template Step<0>();
+      while (slice.steps) slice.Step();
     }
   }
 

@@ -29,7 +29,6 @@ inline void Pre(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t b
   WithElement(args.storage, [&](auto element) {
     using X = decltype(element);
     const auto run =
-
         phi.format == PhiFormat::kBFloat16 ? PreTokens<WideProduct<BFloat16>, X> : PreTokens<WideProduct<float>, X>;
     run(args, phi, queue, block_tokens, vectors);
   });

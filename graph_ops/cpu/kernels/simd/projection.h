@@ -94,7 +94,7 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
       const Pair values = Product::LoadStep(x + turn * stride);
       squares[turn] = Product::Accumulate(values.b, values.b, Product::Accumulate(values.a, values.a, squares[turn]));
     }
-    for (size_t i = 0; i < Product::kLaneColumns && slice.steps; ++i) slice.template Step<0>();
+    for (size_t i = 0; i < Product::kLaneColumns && slice.steps; ++i) slice.Step();
   }
   // Starting each chunk from zero keeps the rounding error from growing with the width.
 #pragma GCC unroll 16
