@@ -25,7 +25,7 @@ import mhc_onnx
 from harness import chart
 from harness.floors import floor, limits
 from harness.peers import peers
-from harness.sessions import Call, chain, ours
+from harness.sessions import Call, chain, ours, post_then_pre
 from harness.timing import CORES, contenders, interleave, stopwatch
 from harness.workloads import Workload
 from mhc_graph_ops.progress import progress
@@ -116,6 +116,14 @@ class Benchmark:
                     has_target = kind == "exact" and dtype == bfloat16
                     yield dataclasses.replace(row, target="1.6x", met=gain >= 1.6) if has_target else row
 
+    def pair(self) -> Iterator[Row]:
+        for dtype in (bfloat16, float32):
+            pre = Workload(PRE, dtype, 1024, self.width)
+            seconds = self._time({"pair": post_then_pre(pre), "pre": ours(pre)})
+            cost = seconds["pair"] / seconds["pre"]
+            remark = f"{cost:.2f} of Pre's time"
+            yield Row(f"Post, {name(pre)}", seconds["pair"], remark=remark, target="1.25", met=cost <= 1.25)
+
     def sizes(self) -> Iterator[Row]:
         for operator in (PRE, POST):
             for tokens, width, base_tokens in ((1023, self.width + 3, 1024), (40000, self.width, 4000)):
@@ -191,7 +199,7 @@ class Benchmark:
         )
 
 
-GROUPS = ("prefill", "decode", "streams", "avx2", "threads", "phi", "sizes", "memory", "chain")
+GROUPS = ("prefill", "decode", "streams", "avx2", "threads", "phi", "pair", "sizes", "memory", "chain")
 
 
 def prepare_process() -> None:

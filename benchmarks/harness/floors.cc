@@ -81,16 +81,20 @@ double Time(size_t threads, Work work) {
   return threads == 1 && cpu > 5e-4 ? std::min(wall, cpu) : wall;  // as in timing.py
 }
 
-// Post reads kStreams + 1 rows of each token and writes kStreams. Pre reads kStreams and writes one.
+// Post reads kStreams + 1 rows of each token and writes kStreams. Pre reads kStreams and writes one. Rows are
+// prefetched side by side, `ahead` vectors on; `in_order` also prefetches the next token from start to end.
 template <size_t kStreams, bool kIsPost, bool kBypassCache>
-void MoveRows(const Bits* x, const Bits* h_out, Bits* y, size_t begin, size_t end, size_t row, size_t ahead) {
+void MoveRows(const Bits* x, const Bits* h_out, Bits* y, size_t begin, size_t end, size_t row, size_t ahead,
+              bool in_order) {
   constexpr size_t kOutputs = kIsPost ? kStreams : 1;
   for (size_t t = begin; t < end; ++t) {
     for (size_t line = 0; line < row; line += kLine) {
       if (kBypassCache) {
         const size_t next = line + ahead + (line + ahead < row ? 0 : (kStreams - 1) * row);
         for (size_t j = 0; j < kStreams; ++j) __builtin_prefetch(x + (t * kStreams + j) * row + next);
-        if (kIsPost) __builtin_prefetch(h_out + t * row + line + ahead);
+        if (kIsPost) __builtin_prefetch(h_out + t * row + line + (in_order ? 4096 / kBytes : ahead));
+        for (size_t j = 0; j < kStreams && in_order; ++j)
+          __builtin_prefetch(x + ((t + 1) * row + line) * kStreams + j * kLine);
       }
       for (size_t i = line; i < line + kLine; ++i) {
         Bits value = kIsPost ? h_out[t * row + i] : Bits{};
@@ -114,7 +118,8 @@ auto ChooseMover(bool is_post, bool bypass_cache) {
 
 // `streams` is 4 or 8. Post has an h_out and Pre a phi. With bytes to prefetch ahead, stores bypass the cache.
 extern "C" double MoveBytes(size_t threads, const Bits* x, const Bits* h_out, Bits* y, const Bits* phi,
-                            size_t phi_bytes, size_t tokens, size_t streams, size_t row_bytes, size_t ahead_bytes) {
+                            size_t phi_bytes, size_t tokens, size_t streams, size_t row_bytes, size_t ahead_bytes,
+                            size_t in_order) {
   const auto move = streams == 4 ? ChooseMover<4>(h_out, ahead_bytes) : ChooseMover<8>(h_out, ahead_bytes);
   return Time(threads, [=](size_t index) {
     const size_t share = phi_bytes / kBytes / threads;
@@ -122,7 +127,7 @@ extern "C" double MoveBytes(size_t threads, const Bits* x, const Bits* h_out, Bi
     for (size_t i = index * share; i + 1 < (index + 1) * share; i += 2) a ^= phi[i], b ^= phi[i + 1];
     sink = a ^ b;
     move(x, h_out, y, tokens * index / threads, tokens * (index + 1) / threads, row_bytes / kBytes,
-         ahead_bytes / kBytes);
+         ahead_bytes / kBytes, in_order);
   });
 }
 

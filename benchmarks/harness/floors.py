@@ -11,7 +11,7 @@ from harness.timing import CORES, Stopwatch
 from harness.workloads import Workload
 
 _FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
-_PREFETCH_BYTES = (0, 1024, 2048, 3072)
+_PREFETCHES = ((0, False), (1024, False), (2048, False), (3072, False), (512, True))  # bytes ahead; in order too
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def _library(isa: str) -> ctypes.CDLL:
         options = ["-std=c++17", "-O3", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC", *_FLAGS.get(isa, [])]
         subprocess.run(["c++", *options, str(source), "-o", str(path)], check=True)
         library = ctypes.CDLL(str(path))
-    for function, arguments in ((library.MoveBytes, 10), (library.MultiplyAdd, 2)):
+    for function, arguments in ((library.MoveBytes, 11), (library.MultiplyAdd, 2)):
         function.argtypes, function.restype = [ctypes.c_size_t] * arguments, ctypes.c_double
     ctypes.c_int.in_dll(library, "helper_core").value = CORES[0]
     return library
@@ -36,15 +36,15 @@ def limits(workload: Workload, isa: str, threads: int = 1, label: str = "", phis
     phi = workload.inputs[1].repeat(phis, 1) if workload.is_pre else x[:0]
     h_out = 0 if workload.is_pre else workload.inputs[2].data_ptr()
 
-    def move(ahead: int) -> float:
-        sizes = (phi.nbytes, workload.tokens, workload.streams, workload.width * x.element_size(), ahead)
+    def move(ahead: int, in_order: bool) -> float:
+        sizes = (phi.nbytes, workload.tokens, workload.streams, workload.width * x.element_size(), ahead, in_order)
         return library.MoveBytes(threads, x.data_ptr(), h_out, y.data_ptr(), phi.data_ptr(), *sizes)
 
-    watches: dict[str, Stopwatch] = {f"{label}move {n}": functools.partial(move, n) for n in _PREFETCH_BYTES}
+    watches: dict[str, Stopwatch] = {f"{label}move {way}": functools.partial(move, *way) for way in _PREFETCHES}
     return watches | {
         f"{label}multiply": functools.partial(library.MultiplyAdd, threads, workload.tokens * phi.numel())
     }
 
 
 def floor(seconds: Mapping[str, float], label: str = "") -> float:
-    return max(min(seconds[f"{label}move {n}"] for n in _PREFETCH_BYTES), seconds[f"{label}multiply"])
+    return max(min(seconds[f"{label}move {way}"] for way in _PREFETCHES), seconds[f"{label}multiply"])

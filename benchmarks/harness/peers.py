@@ -65,7 +65,8 @@ def _module(formula: Formula, workload: Workload) -> torch.nn.Module:
 def _compiled(formula: Formula, workload: Workload, tuned: bool = False) -> Call:
     compiled = torch.compile(_module(formula, workload).forward, fullgraph=True, dynamic=False)
     call = functools.partial(compiled, *workload.feeds)
-    with torch._inductor.config.patch(freezing=tuned, max_autotune=tuned, cpp_wrapper=tuned):
+    silent = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
+    with torch._inductor.config.patch(silent | dict.fromkeys(("freezing", "max_autotune", "cpp_wrapper"), tuned)):
         call()
     return call
 

@@ -1,5 +1,6 @@
 """Our nodes as models, and any model as a call through onnxruntime that copies and allocates no input or output."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from unittest import mock
@@ -73,6 +74,16 @@ def ours(workload: Workload, threads: int = 1, isa: str | None = None, feed_phi:
         call = bind(model_of(values[: len(feeds)], [node]), feeds, workload.empty_outputs(), threads)
     workload.check("ours", call())
     return call
+
+
+def post_then_pre(pre: Workload) -> Call:
+    """The two nodes that lie between one sublayer and the next."""
+    post = dataclasses.replace(pre, operator=schema.POST)
+    inputs = [declare(port.name, feed) for port, feed in zip(schema.POST.inputs, post.feeds, strict=True)]
+    write = make_node(schema.POST, inputs, {}, "post")
+    weights = [_constant(f"weight{i}", weight) for i, weight in enumerate(pre.weights())]
+    read = make_node(schema.PRE_SINKHORN, [write.outputs[0], *weights], {"hc_mult": pre.streams}, "pre")
+    return bind(model_of(inputs, [write, read]), post.feeds, pre.empty_outputs())
 
 
 def chain(pre: Workload, pairs: int) -> Call:

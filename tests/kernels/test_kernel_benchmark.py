@@ -11,8 +11,8 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks/cpu.py"
 
 @pytest.mark.slow
 def test_benchmark_prints_its_rows():
-    options = ["prefill", "threads", "phi", "chain", "--no-peers", "--width", "64", "--rounds", "1"]
+    options = ["prefill", "threads", "phi", "pair", "chain", "--no-peers", "--width", "64", "--rounds", "1"]
     result = subprocess.run([sys.executable, BENCHMARK, *options], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    for row in ("Pre bfloat16 T=1024", "Post float32 T=1024", "bfloat16 phi", "86 pairs bfloat16 T=512"):
+    for row in ("Pre bfloat16 T=1024", "Post float32 T=1024", "bfloat16 phi", "Post, Pre", "86 pairs bfloat16 T=512"):
         assert row in result.stdout
