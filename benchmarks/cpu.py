@@ -156,10 +156,10 @@ class Benchmark:
             )
 
     def chain(self) -> Iterator[Row]:
-        for tokens in (1, 512):
+        for tokens in (1, 16, 512):
             pre, post = (Workload(operator, bfloat16, tokens, self.width) for operator in (PRE, POST))
             watches = limits(pre, self.isa, label="pre ", phis=PAIRS) | limits(post, self.isa, label="post ")
-            seconds = interleave(watches | {"ours": stopwatch(chain(pre, PAIRS))}, self.rounds if tokens == 1 else 3)
+            seconds = interleave(watches | {"ours": stopwatch(chain(pre, PAIRS))}, self.rounds if tokens < 512 else 3)
             least = floor(seconds, "pre ") + PAIRS * floor(seconds, "post ")
             remark = f"{seconds['ours'] / PAIRS * 1e6:,.0f} us a pair"
             yield Row(f"{PAIRS} pairs bfloat16 T={tokens}", seconds["ours"], least / seconds["ours"], remark=remark)

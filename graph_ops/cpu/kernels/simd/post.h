@@ -10,8 +10,6 @@ namespace {
 constexpr size_t kPostFarBytes = 16 << 10;
 
 template <class X>
-constexpr size_t kLineColumns = kCacheLine / sizeof(X);
-template <class X>
 constexpr size_t kPostStep = RoundUp(kPairColumns, kLineColumns<X>);
 
 template <class X>

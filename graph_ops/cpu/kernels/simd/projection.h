@@ -49,6 +49,7 @@ struct Tile {
   size_t x_ahead;  // from here to the columns that are worth prefetching
   const W* phi;
   size_t phi_ahead;  // likewise
+  size_t phi_lines;  // to prefetch there on each turn; at least 1
   size_t steps;
   Vec* sums;
   size_t sums_stride;
@@ -62,7 +63,7 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
   Vec sums[kTokens][kQuads] = {};
   const X* x = tile.x;
   const auto* phi = tile.phi;
-  const size_t stride = tile.x_stride, x_ahead = tile.x_ahead, phi_ahead = tile.phi_ahead;
+  const size_t stride = tile.x_stride, x_ahead = tile.x_ahead, phi_ahead = tile.phi_ahead, phi_lines = tile.phi_lines;
   Vec* const squares = tile.squares;
   Slice<X> slice = tile.slice;
   for (size_t step = tile.steps; step; --step, x += kStep) {
@@ -86,7 +87,10 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
         // Prefetches are spread out, because a burst of them would stall the arithmetic.
         if (half == 0 && slice.steps) Prefetch<1, kStep>(slice.x, turn * slice.width + slice.x_ahead);
       }
-      if (kTokens == kTileTokens) Prefetch<2>(phi, phi_ahead);
+      Prefetch<1>(phi, phi_ahead);
+#pragma GCC unroll 1
+      for (size_t line = 1; line < phi_lines; ++line)
+        Prefetch<1>(phi, phi_ahead + line * kLineColumns<typename Product::W>);
       if (!squares || (kTokens < 4 && turn >= kTokens)) continue;
       Prefetch<2, kStep>(x + turn * stride, x_ahead);
 
@@ -129,12 +133,15 @@ class Projection {
   // A plain phi is packed into `room`, a chunk at a time.
   void Run(const Phi& phi, Vec* room) {
     __builtin_memset(sums_, 0, block_.tokens * (layout_.quads + 2) * sizeof(Vec));
+    const bool is_plain = phi.format == PhiFormat::kPlain;
+    const size_t phi_lines = is_plain ? 1 : CountPhiLines();
     for (size_t column = 0; column < layout_.columns; column += layout_.ChunkSize(column)) {
-      const bool is_plain = phi.format == PhiFormat::kPlain;
       if (is_plain)
         PackChunk<kQuadColumns>(static_cast<const float*>(phi.data), layout_, column, reinterpret_cast<float*>(room));
-      AddChunk(column, is_plain ? reinterpret_cast<const W*>(room)
-                                : static_cast<const W*>(phi.data) + column * 4 * layout_.quads);
+      AddChunk(
+          column,
+          is_plain ? reinterpret_cast<const W*>(room) : static_cast<const W*>(phi.data) + column * 4 * layout_.quads,
+          phi_lines);
       if (column % kFlushColumns == 0) FlushSquares();
     }
     FlushSquares();
@@ -146,11 +153,19 @@ class Projection {
   // As many additions as a sum takes in one chunk.
   static constexpr size_t kFlushColumns = 4 * kChunkLanes * Product::kLaneColumns;
 
-  void AddChunk(size_t column, const W* chunk) {
+  // In a model, each site's phi comes from main memory. So between them, the tiles of a block prefetch every line of
+  // the phi that comes next. A lone token gains as much from one line a turn, which gets the page walks started.
+  size_t CountPhiLines() const {
+    const size_t tiles = CeilDiv(block_.tokens, kTileTokens);
+    return block_.tokens == 1 ? 1 : CeilDiv(layout_.tile_quads * kStep, tiles * kLineColumns<W>);
+  }
+
+  void AddChunk(size_t column, const W* chunk, size_t phi_lines) {
     const size_t size = layout_.ChunkSize(column), stride = layout_.quads + 1;
     Tile<X, W> tile;
     tile.steps = CeilDiv(size, kStep);
     tile.sums_stride = stride;
+    tile.phi_lines = phi_lines;
     tile.x_stride = size < kStep ? kStep : layout_.columns;
     // After a token's last chunk comes the first of a token in the next block.
     tile.x_ahead = layout_.columns - column - size >= kStep ? size : block_.tokens * layout_.columns - column;
@@ -163,9 +178,9 @@ class Projection {
     const size_t block_tokens = block_.tokens, tile_quads = layout_.tile_quads, columns = layout_.columns;
     for (size_t quad = 0; quad < layout_.quads; quad += tile_quads) {
       tile.phi = chunk + 4 * quad * tile.steps * kStep;
-      // Between them, the tiles of a block prefetch every line of the phi that comes next.
       tile.phi_ahead = 4 * tile_quads * size;
-      for (size_t token = 0; token < block_tokens; token += kTileTokens, tile.phi_ahead += kCacheLine / sizeof(W)) {
+      for (size_t token = 0; token < block_tokens;
+           token += kTileTokens, tile.phi_ahead += phi_lines * kLineColumns<W>) {
         const size_t tokens = Min(kTileTokens, block_tokens - token);
         tile.x = x_ + token * columns + column;
         if (size < kStep) tile.x = Pad(tile.x, tokens, size);

@@ -22,6 +22,8 @@ using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr size_t kPairColumns = 2 * kLanes;
 constexpr size_t kQuadColumns = kLanes / 4;
+template <class X>
+constexpr size_t kLineColumns = kCacheLine / sizeof(X);
 
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
