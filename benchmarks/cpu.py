@@ -187,9 +187,12 @@ class Benchmark:
         return dataclasses.replace(row, peer=best.partition("/")[0], speedup=speedup, target=target, met=met)
 
     def _on_two_threads(self, workload: Workload) -> Row:
-        watches = limits(workload, self.isa, 1, "one ") | limits(workload, self.isa, 2, "two ")
-        watches |= {"one": stopwatch(ours(workload)), "two": stopwatch(ours(workload, threads=2), threads=2)}
-        seconds = interleave(watches, self.rounds, pauses={"two": POOL_SPIN_SECONDS})
+        # Where a session's phi falls in the cache is worth several percent at one token, so each side gets three.
+        alone = {f"alone {copy}": stopwatch(ours(workload)) for copy in range(3)}
+        shared = {f"shared {copy}": stopwatch(ours(workload, threads=2), threads=2) for copy in range(3)}
+        watches = limits(workload, self.isa, 1, "one ") | limits(workload, self.isa, 2, "two ") | alone | shared
+        seconds = interleave(watches, self.rounds, pauses=dict.fromkeys(shared, POOL_SPIN_SECONDS))
+        seconds |= {"one": min(seconds[key] for key in alone), "two": min(seconds[key] for key in shared)}
         one, two = (floor(seconds, f"{key} ") / seconds[key] for key in ("one", "two"))
         gain = seconds["one"] / seconds["two"]
         # Two timings of the same code differ by a few percent.
@@ -217,7 +220,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--width", type=int, default=4096, help="D, a multiple of 32")
-    parser.add_argument("--rounds", type=int, default=15, help="more steady the figures on a busy machine")
+    parser.add_argument("--rounds", type=int, default=30, help="more steady the figures on a busy machine")
     parser.add_argument("--no-peers", action="store_true", help="compiling the peers takes most of a first run")
     parser.add_argument("--plot", type=Path, help="draw the rows that have peers; needs matplotlib")
     options = parser.parse_args()

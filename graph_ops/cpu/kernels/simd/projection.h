@@ -60,6 +60,7 @@ struct Tile {
 template <class Product, size_t kTokens, size_t kQuads, class X>
 MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& tile) {
   constexpr size_t kStep = kPairColumns * Product::kLaneColumns;
+  constexpr size_t kPhiLine = kLineColumns<typename Product::W>;
   Vec sums[kTokens][kQuads] = {};
   const X* x = tile.x;
   const auto* phi = tile.phi;
@@ -89,8 +90,7 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
       }
       Prefetch<1>(phi, phi_ahead);
 #pragma GCC unroll 1
-      for (size_t line = 1; line < phi_lines; ++line)
-        Prefetch<1>(phi, phi_ahead + line * kLineColumns<typename Product::W>);
+      for (size_t line = 1; line < phi_lines; ++line) Prefetch<1>(phi, phi_ahead + line * kPhiLine);
       if (!squares || (kTokens < 4 && turn >= kTokens)) continue;
       Prefetch<2, kStep>(x + turn * stride, x_ahead);
 
@@ -133,15 +133,14 @@ class Projection {
   // A plain phi is packed into `room`, a chunk at a time.
   void Run(const Phi& phi, Vec* room) {
     __builtin_memset(sums_, 0, block_.tokens * (layout_.quads + 2) * sizeof(Vec));
-    const bool is_plain = phi.format == PhiFormat::kPlain;
-    const size_t phi_lines = is_plain ? 1 : CountPhiLines();
+    const size_t phi_lines = CountPhiLines();
     for (size_t column = 0; column < layout_.columns; column += layout_.ChunkSize(column)) {
-      if (is_plain)
+      if (phi.format == PhiFormat::kPlain) {
         PackChunk<kQuadColumns>(static_cast<const float*>(phi.data), layout_, column, reinterpret_cast<float*>(room));
-      AddChunk(
-          column,
-          is_plain ? reinterpret_cast<const W*>(room) : static_cast<const W*>(phi.data) + column * 4 * layout_.quads,
-          phi_lines);
+        AddChunk(column, reinterpret_cast<const W*>(room), 1);
+      } else {
+        AddChunk(column, static_cast<const W*>(phi.data) + column * 4 * layout_.quads, phi_lines);
+      }
       if (column % kFlushColumns == 0) FlushSquares();
     }
     FlushSquares();
@@ -179,8 +178,7 @@ class Projection {
     for (size_t quad = 0; quad < layout_.quads; quad += tile_quads) {
       tile.phi = chunk + 4 * quad * tile.steps * kStep;
       tile.phi_ahead = 4 * tile_quads * size;
-      for (size_t token = 0; token < block_tokens;
-           token += kTileTokens, tile.phi_ahead += phi_lines * kLineColumns<W>) {
+      for (size_t token = 0; token < block_tokens; token += kTileTokens) {
         const size_t tokens = Min(kTileTokens, block_tokens - token);
         tile.x = x_ + token * columns + column;
         if (size < kStep) tile.x = Pad(tile.x, tokens, size);
@@ -188,6 +186,7 @@ class Projection {
         tile.squares = quad == 0 ? squares_ + token : nullptr;
         tile.slice = backlog_.Take(slice_steps);
         Multiply<Product>(tokens, tile_quads, tile);
+        tile.phi_ahead += phi_lines * kLineColumns<W>;
       }
     }
   }
