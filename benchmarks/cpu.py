@@ -1,6 +1,6 @@
 """Times our kernels through onnxruntime, beside their peers and the hardware's floor.
 
-    python benchmarks/cpu.py [GROUP ...] [--width 4096] [--rounds 15] [--no-peers] [--plot FILE]
+    python benchmarks/cpu.py [GROUP ...] [--width 4096] [--rounds 30] [--no-peers] [--plot FILE]
 
 Each row is one interleaved run. docs/performance.md explains the method.
 """

@@ -83,7 +83,11 @@ def post_then_pre(pre: Workload) -> Call:
     write = make_node(schema.POST, inputs, {}, "post")
     weights = [_constant(f"weight{i}", weight) for i, weight in enumerate(pre.weights())]
     read = make_node(schema.PRE_SINKHORN, [write.outputs[0], *weights], {"hc_mult": pre.streams}, "pre")
-    return bind(model_of(inputs, [write, read]), post.feeds, pre.empty_outputs())
+    call = bind(model_of(inputs, [write, read]), post.feeds, pre.empty_outputs())
+    apart = dataclasses.replace(pre)
+    apart.inputs[0].copy_(ours(post)()[0])
+    apart.check("the pair", call())
+    return call
 
 
 def chain(pre: Workload, pairs: int) -> Call:

@@ -97,7 +97,8 @@ MHC_INLINE Bits NarrowNormalValues(Vec first, Vec second) {
 }
 
 // Whether no arithmetic in `work` had a subnormal result; if any had, its results are void. Flushing is turned on
-// because an exact subnormal raises no flag otherwise. `work` must not be inlined, or it could move past the reading.
+// because an exact subnormal raises no flag otherwise. The arithmetic must be in a function that is never inlined, or
+// it could move past the reading of the flag.
 template <class Work>
 MHC_INLINE bool RunsWithoutSubnormals(Work work) {
   const unsigned callers = _mm_getcsr();

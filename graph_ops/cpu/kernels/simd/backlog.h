@@ -22,9 +22,10 @@ struct Slice {
 
   static constexpr size_t kAhead = 1024 / sizeof(X);
 
-  // The caller prefetches the first four streams, spread over its own work. A constant N saves a loop.
+  // A constant N saves a loop.
   MHC_INLINE void Step() { __builtin_expect(streams == 4, true) ? Step(4) : Step(streams); }
 
+  // The caller prefetches the first four streams, spread over its own work.
   MHC_INLINE void Step(size_t n) {
     MixRows<1, false>(Mix<X>{x, x + width, h_in, width, n, 1, weights}, 0, 0);
     Prefetch<1, kPairColumns>(h_in, kAhead);

@@ -80,7 +80,7 @@ struct NoFetch {
   void operator()(size_t) const {}
 };
 
-// kPairColumns columns of kRows outputs from `row` on. fetch(j) prefetches for in[j]: in one burst, that would stall.
+// kPairColumns columns of kRows outputs from `row` on. fetch(j) runs as in[j] is read, to spread prefetches out.
 template <size_t kRows, bool kBypassCache, class X, class Fetch = NoFetch>
 MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column, Fetch fetch = {}) {
   Pair sums[kRows];

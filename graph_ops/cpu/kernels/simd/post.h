@@ -1,6 +1,8 @@
 // MhcPost: y[i] = h_post[i] * h_out + sum over j of h_res[j,i] * x[j]. It is bound by memory.
 #pragma once
 
+#include <type_traits>
+
 #include "mix.h"
 
 namespace mhc {
@@ -18,7 +20,7 @@ MHC_INLINE size_t ColumnsBeforeLine(const X* row) {
 }
 
 // Prefetches one step's worth of an input. Memory is fastest when read in order, so a large x is first fetched that
-// way, `far` tokens early, and its rows are then fetched side by side from the second-level cache.
+// way, `far` tokens early. By its turn it has sunk to the second-level cache, so a short lead along each row will do.
 template <bool kIsLarge, class X>
 struct FetchAhead {
   const Mix<X>& mix;
@@ -26,8 +28,9 @@ struct FetchAhead {
   size_t far;
 
   MHC_INLINE void operator()(size_t input) const {
-    constexpr size_t kStep = kPostStep<X>, kNear = 512 / sizeof(X);
-    if (input == 0) return Prefetch<1, kStep>(mix.first, column + (kIsLarge ? 8 : 1) * kNear);
+    constexpr size_t kStep = kPostStep<X>, kNear = 512 / sizeof(X), kPage = 4096 / sizeof(X);
+    // h_out is read in order anyway.
+    if (input == 0) return Prefetch<1, kStep>(mix.first, column + (kIsLarge ? kPage : kNear));
     const size_t row = input - 1, near = row * mix.stride + column + kNear;
     if (kIsLarge) Prefetch<1, kStep>(mix.rest, (far * mix.stride + column) * mix.outputs + row * kStep);
     Prefetch<1, kStep>(mix.rest, near);
@@ -72,7 +75,7 @@ MHC_INLINE void PostSkewedLines(const Mix<X>& mix, size_t end, size_t far) {
   }
 }
 
-// kStreams is N, or 0 for any.
+// kStreams is N, or 0 for any. RunsWithoutSubnormals relies on the noinline.
 template <class X, size_t kStreams>
 __attribute__((noinline)) void PostToken(const PostArgs& args, size_t token, bool bypass_cache) {
   const size_t n = kStreams ? kStreams : args.shape.streams, width = args.shape.width;
@@ -116,7 +119,7 @@ void PostTokens(const PostArgs& args, TokenQueue& queue, bool bypass_cache) {
   for (Range block = Claim(queue, true); block.begin < block.end; block = Claim(queue, false)) {
 #ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
     // The CPU's own rounding is shorter, and gives the same bits unless a value is subnormal.
-    if (args.storage == Storage::kBFloat16 && HasFastBFloat16(kAvx512) &&
+    if (std::is_same_v<X, BFloat16> && HasFastBFloat16(kAvx512) &&
         RunsWithoutSubnormals([&] { PostBlock<NormalBFloat16>(args, block, bypass_cache); })) {
       continue;
     }
