@@ -405,6 +405,28 @@ void BitsIgnoreBatchAndThreads(Kernels set) {
   });
 }
 
+// Where NaNs of different signs and payloads meet, the same one must win in every copy of a loop.
+void NanBitsIgnoreBatchAndAlignment(Kernels set) {
+  ForEachFormat([&](Storage storage, PhiKind kind) {
+    for (size_t n : {1, 3, 4, 8}) {
+      Problem problem(set, {53, n, 101}, storage, kind);
+      std::mt19937 engine;
+      for (Tensor* tensor : {&problem.x, &problem.h_out, &problem.weights, &problem.matrices}) {
+        const size_t bytes = ElementBytes(tensor->storage());
+        for (size_t i = engine() % 5; i < tensor->size(); i += 1 + engine() % 5) {
+          const uint32_t nan = (engine() | 0x7fc00000) >> (32 - 8 * bytes);
+          std::memcpy(tensor->at(i), &nan, bytes);
+        }
+      }
+      // A subnormal product, which changes how the whole batch is rounded.
+      problem.weights.Set(0, 0x1p-126), problem.h_out.Set(0, 0.5);
+      const Outputs want = problem.Run();
+      problem.output_offset = 7;
+      Expect(SameBits(problem.Run(1), want), "a NaN's bits depend on the batch");
+    }
+  });
+}
+
 // A large y is written past the cache, and a single token's is not.
 void LargeOutputs(Kernels set) {
   for (Storage storage : kStorages) {
@@ -444,6 +466,7 @@ constexpr void (*kChecks[])(Kernels) = {
     OneSubnormalInALargeOutput,
     NanStaysInItsToken,
     BitsIgnoreBatchAndThreads,
+    NanBitsIgnoreBatchAndAlignment,
     LargeOutputs,
     ConcurrentCalls,
 };

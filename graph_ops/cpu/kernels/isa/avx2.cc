@@ -42,7 +42,7 @@ Vec GatherQuad(const float* from, size_t stride) {
 }
 
 Vec InRegister(Vec value) {
-  asm volatile("" : "+x"(value));
+  asm("" : "+x"(value));
   return value;
 }
 

@@ -64,7 +64,7 @@ Vec GatherQuad(const float* from, size_t stride) {
 }
 
 Vec InRegister(Vec value) {
-  asm volatile("" : "+v"(value));
+  asm("" : "+v"(value));
   return value;
 }
 

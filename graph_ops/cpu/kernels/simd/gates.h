@@ -2,6 +2,7 @@
 #pragma once
 
 #include "instruction_set.h"
+#include "nan.h"
 #include "vec.h"
 
 namespace mhc {
@@ -81,7 +82,7 @@ inline void SinkhornInLogSpace(Vec* matrix, size_t n, int iterations) {
 // to[t,i] = lane t of gates[i]
 inline void StoreGates(const Vec* gates, size_t size, size_t tokens, float* to) {
   for (size_t t = 0; t < tokens; ++t) {
-    for (size_t i = 0; i < size; ++i) to[t * size + i] = gates[i][t];
+    for (size_t i = 0; i < size; ++i) to[t * size + i] = UnifyNan(gates[i][t]);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "instruction_set.h"
+#include "nan.h"
 #include "vec.h"
 
 namespace mhc {
@@ -60,7 +61,7 @@ MHC_INLINE void StorePair(NormalBFloat16* to, Pair pair) {
 
 // Gives every NaN a zero lower half. The sums inherit that, so rounding them to bfloat16 needs no test for NaN.
 inline void CopyWeights(const float* from, size_t count, float* to) {
-  for (size_t i = 0; i < count; ++i) to[i] = from[i] == from[i] ? from[i] : __builtin_nanf("");
+  for (size_t i = 0; i < count; ++i) to[i] = UnifyNan(from[i]);
 }
 
 // One token's sums.
@@ -87,7 +88,10 @@ MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column, Fetch fetc
   const Pair first = LoadPair(mix.first + column);
   if (row == 0) fetch(0);
 #pragma GCC unroll 16
-  for (size_t i = 0; i < kRows; ++i) sums[i] = {first.a * mix.weights[row + i], first.b * mix.weights[row + i]};
+  for (size_t i = 0; i < kRows; ++i) {
+    const Vec weight = Splat(mix.weights[row + i]);
+    sums[i] = {FirstTerm(first.a, weight), FirstTerm(first.b, weight)};
+  }
 #pragma GCC unroll 4
   for (size_t j = 1; j < mix.inputs; ++j) {
     const Pair in = LoadPair(mix.rest + (j - 1) * mix.stride + column);
@@ -95,11 +99,14 @@ MHC_INLINE void MixRows(const Mix<X>& mix, size_t row, size_t column, Fetch fetc
 #pragma GCC unroll 16
     for (size_t i = 0; i < kRows; ++i) {
       const Vec weight = Splat(mix.weights[j * mix.outputs + row + i]);
-      sums[i] = {InRegister(MulAdd(in.a, weight, sums[i].a)), InRegister(MulAdd(in.b, weight, sums[i].b))};
+      sums[i] = {AddTerm(sums[i].a, in.a, weight), AddTerm(sums[i].b, in.b, weight)};
     }
   }
 #pragma GCC unroll 16
-  for (size_t i = 0; i < kRows; ++i) StorePair<kBypassCache>(mix.out + (row + i) * mix.out_stride + column, sums[i]);
+  for (size_t i = 0; i < kRows; ++i) {
+    StorePair<kBypassCache>(mix.out + (row + i) * mix.out_stride + column,
+                            Pair{FinishSum(sums[i].a), FinishSum(sums[i].b)});
+  }
 }
 
 // kPairColumns columns of every output, as many at once as the registers hold.

@@ -73,8 +73,7 @@ MHC_INLINE Vec Spread(const Float16* from, size_t half);
 MHC_INLINE Vec Spread(const BFloat16* from, size_t half);
 // kQuadColumns values from each of four rows.
 MHC_INLINE Vec GatherQuad(const float* from, size_t stride);
-// Has the value in a register at this point. Otherwise compilers load it again for each use, or put sums off until they
-// have spilled.
+// Stops the compiler from loading the value again for each use.
 MHC_INLINE Vec InRegister(Vec value);
 // 2 * kLanes values, rounded to nearest even.
 MHC_INLINE Bits NarrowToFloat16(Vec first, Vec second);
