@@ -220,7 +220,10 @@ void EveryAlignment(Kernels set) {
 
 void EveryStreamCount(Kernels set) {
   ForEachFormat([&](Storage storage, PhiKind kind) {
-    for (size_t n = 1; n <= mhc::kMaxStreams; ++n) ExpectAccurate({set, {2, n, n % 2 ? 67u : 5u}, storage, kind, n});
+    for (size_t n = 1; n <= mhc::kMaxStreams; ++n) {
+      // One tile, and enough tiles that a bfloat16 phi is widened a chunk at a time.
+      for (size_t tokens : {2, 5}) ExpectAccurate({set, {tokens, n, n % 2 ? 67u : 5u}, storage, kind, n});
+    }
     ExpectAccurate({set, {53, 8, 70}, storage, kind});
   });
 }

@@ -8,6 +8,8 @@ namespace {
 constexpr size_t kLanes = 8;
 constexpr size_t kTileTokens = 2;
 constexpr size_t kMixRows = 4;
+constexpr bool kDefersHIn = false;
+constexpr bool kStoresStrips = true;
 
 }  // namespace
 }  // namespace mhc
@@ -29,7 +31,10 @@ Vec Spread(const float* from, size_t half) {
   return _mm256_castsi256_ps(_mm256_set1_epi64x(Load<int64_t>(from + 2 * half)));
 }
 
-Vec Spread(const Float16* from, size_t half) { return _mm256_cvtph_ps(_mm_set1_epi32(Load<int32_t>(from + 2 * half))); }
+// As a float, the pair is broadcast by the load itself.
+Vec Spread(const Float16* from, size_t half) {
+  return _mm256_cvtph_ps(_mm_castps_si128(_mm_set1_ps(Load<float>(from + 2 * half))));
+}
 
 Vec Spread(const BFloat16* from, size_t half) {
   const __m256i two = _mm256_set1_epi32(Load<int32_t>(from + 2 * half));

@@ -15,6 +15,8 @@ namespace {
 constexpr size_t kLanes = 16;
 constexpr size_t kTileTokens = 4;
 constexpr size_t kMixRows = 8;
+constexpr bool kDefersHIn = true;
+constexpr bool kStoresStrips = false;
 
 }  // namespace
 }  // namespace mhc

@@ -7,6 +7,8 @@ namespace {
 constexpr size_t kLanes = 4;
 constexpr size_t kTileTokens = 2;
 constexpr size_t kMixRows = 4;
+constexpr bool kDefersHIn = false;
+constexpr bool kStoresStrips = false;
 
 }  // namespace
 }  // namespace mhc

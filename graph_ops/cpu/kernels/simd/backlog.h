@@ -1,7 +1,8 @@
 // h_in = sum over j of h_pre[j] * x[j], for tokens whose gates are known.
 //
 // This is bound by memory and the projection by arithmetic, so one block's h_in is done in slices inside the next
-// block's projection, where it costs little.
+// block's projection, where it costs little. With 16 registers that slows the projection by more than it saves, so
+// without kDefersHIn the backlog is finished at once.
 #pragma once
 
 #include "mix.h"

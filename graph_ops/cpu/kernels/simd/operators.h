@@ -28,8 +28,8 @@ inline void Pre(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t b
 #endif
   WithElement(args.storage, [&](auto element) {
     using X = decltype(element);
-    const auto run =
-        phi.format == PhiFormat::kBFloat16 ? PreTokens<WideProduct<BFloat16>, X> : PreTokens<WideProduct<float>, X>;
+    const bool reads_bfloat16 = phi.format == PhiFormat::kBFloat16 && !WidensChunks(phi, block_tokens);
+    const auto run = reads_bfloat16 ? PreTokens<WideProduct<BFloat16>, X> : PreTokens<WideProduct<float>, X>;
     run(args, phi, queue, block_tokens, vectors);
   });
 }

@@ -76,6 +76,20 @@ void PackChunks(const float* phi, const Layout& layout, W* packed) {
   }
 }
 
+// A tile of two tokens spends as long on widening a bfloat16 phi as on multiplying. So a block of several tiles widens
+// each chunk once, for all of them. The bits are the same either way.
+constexpr bool kIsTileSmall = kTileTokens < 4;
+
+constexpr bool WidensChunks(const Phi& phi, size_t block_tokens) {
+  return kIsTileSmall && phi.format == PhiFormat::kBFloat16 && block_tokens > 2 * kTileTokens;
+}
+
+inline void WidenChunk(const BFloat16* packed, const Layout& layout, size_t column, Vec* wide) {
+  const size_t count = 4 * layout.quads * RoundUp(layout.ChunkSize(column), layout.step()) / kLanes;
+  const BFloat16* from = packed + column * 4 * layout.quads;
+  for (size_t i = 0; i < count; ++i) wide[i] = Widen(from + i * kLanes);
+}
+
 inline size_t PackedBytes(const Phi& phi) {
   const Layout layout = LayoutOf(phi);
   return 4 * layout.quads * RoundUp(layout.columns, layout.step()) * (phi.format == PhiFormat::kFloat32 ? 4 : 2);

@@ -52,22 +52,25 @@ MHC_INLINE void PostLines(const Mix<X>& mix, size_t begin, size_t end, size_t fa
   }
 }
 
-// For rows whose cache lines start at different columns: a strip is computed aside, one step longer than it needs to
-// be, and each row's own lines leave from there. Covers at least the columns from one line up to `end`.
-template <class X>
-MHC_INLINE void PostSkewedLines(const Mix<X>& mix, size_t end, size_t far) {
+// A strip is computed aside, and leaves from there a row at a time. With kStoresStrips every large y does, because on
+// Zen 3 stores past the cache are several times slower when they alternate between rows.
+//
+// kIsSkewed is for rows whose cache lines start at different columns. The strip is then one step longer, so that it
+// holds each row's own lines, and the columns covered for certain start one line after `first`.
+template <bool kIsSkewed, class X>
+MHC_INLINE void PostStrips(const Mix<X>& mix, size_t first, size_t end, size_t far) {
   constexpr size_t kStep = kPostStep<X>, kStrip = 8 * kLineColumns<X>;
   alignas(kCacheLine) X aside[kMaxStreams][kStrip + kStep];
-  for (size_t begin = 0; begin < end; begin += kStrip) {
+  for (size_t begin = first; begin < end; begin += kStrip) {
     const size_t size = Min(kStrip, end - begin);
     const Mix<X> strip{mix.first + begin, mix.rest + begin, aside[0],    mix.stride,
                        mix.inputs,        mix.outputs,      mix.weights, kStrip + kStep};
-    for (size_t column = 0; column <= size; column += kStep) {
+    for (size_t column = 0; kIsSkewed ? column <= size : column < size; column += kStep) {
       PostStep<false>(strip, column, FetchAhead<true, X>{mix, begin + column, far});
     }
     for (size_t i = 0; i < mix.outputs; ++i) {
       X* row = mix.out + i * mix.stride + begin;
-      const size_t skew = ColumnsBeforeLine(row);
+      const size_t skew = kIsSkewed ? ColumnsBeforeLine(row) : 0;
       for (size_t column = skew; column < skew + size; column += sizeof(Bits) / sizeof(X)) {
         StorePastCache(row + column, Load<Bits>(&aside[i][column]));
       }
@@ -98,9 +101,9 @@ __attribute__((noinline)) void PostToken(const PostArgs& args, size_t token, boo
   const size_t far = Min(CeilDiv(kPostFarBytes, n * width * sizeof(X)), args.shape.tokens - 1 - token);
   MixColumns(mix, 0, begin);
   if (is_skewed) {
-    PostSkewedLines(mix, end, far);
+    PostStrips<true>(mix, 0, end, far);
   } else if (bypass_cache && width % kLineColumns<X> == 0) {
-    PostLines<true>(mix, begin, end, far);
+    kStoresStrips ? PostStrips<false>(mix, begin, end, far) : PostLines<true>(mix, begin, end, far);
   } else {
     PostLines<false>(mix, begin, end, far);
   }

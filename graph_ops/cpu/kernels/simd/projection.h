@@ -4,6 +4,8 @@
 // depend on its batch.
 #pragma once
 
+#include <type_traits>
+
 #include "backlog.h"
 #include "phi.h"
 
@@ -61,6 +63,8 @@ template <class Product, size_t kTokens, size_t kQuads, class X>
 MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& tile) {
   constexpr size_t kStep = kPairColumns * Product::kLaneColumns;
   constexpr size_t kPhiLine = kLineColumns<typename Product::W>;
+  constexpr size_t kParts = 8 / kTileTokens;  // of a turn, each as wide as a quad
+  static_assert(!kDefersHIn || kTileTokens == 4, "each turn prefetches one of a slice's first four streams");
   Vec sums[kTokens][kQuads] = {};
   const X* x = tile.x;
   const auto* phi = tile.phi;
@@ -69,16 +73,16 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
   Slice<X> slice = tile.slice;
   for (size_t step = tile.steps; step; --step, x += kStep) {
     // A step has a turn for each token. Unrolling the turns makes compilers spill the sums.
-    static_assert(kTokens <= 4);
 #pragma GCC unroll 1
-    for (size_t turn = 0; turn < 4; ++turn) {
-      const size_t offset = turn * (kStep / 4);
+    for (size_t turn = 0; turn < kTileTokens; ++turn) {
+      const size_t offset = turn * (kStep / kTileTokens);
       // sums[t,m] += x[t] * phi[m]
 #pragma GCC unroll 16
-      for (size_t half = 0; half < 2; ++half) {
+      for (size_t part = 0; part < kParts; ++part) {
         Vec columns[kTokens];
 #pragma GCC unroll 16
-        for (size_t t = 0; t < kTokens; ++t) columns[t] = Product::LoadColumns(x + t * stride + offset, half);
+        for (size_t t = 0; t < kTokens; ++t)
+          columns[t] = Product::LoadColumns(x + t * stride + offset + part / 2 * (kStep / 4), part % 2);
 #pragma GCC unroll 16
         for (size_t m = 0; m < kQuads; ++m, phi += kStep / 2) {
           const Vec quad = InRegister(Product::LoadQuad(phi));
@@ -86,19 +90,19 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
           for (size_t t = 0; t < kTokens; ++t) sums[t][m] = Product::Accumulate(columns[t], quad, sums[t][m]);
         }
         // Prefetches are spread out, because a burst of them would stall the arithmetic.
-        if (half == 0 && slice.steps) Prefetch<1, kStep>(slice.x, turn * slice.width + slice.x_ahead);
+        if (kDefersHIn && part == 0 && slice.steps) Prefetch<1, kStep>(slice.x, turn * slice.width + slice.x_ahead);
       }
       Prefetch<1>(phi, phi_ahead);
 #pragma GCC unroll 1
       for (size_t line = 1; line < phi_lines; ++line) Prefetch<1>(phi, phi_ahead + line * kPhiLine);
-      if (!squares || (kTokens < 4 && turn >= kTokens)) continue;
+      if (!squares || (kTokens < kTileTokens && turn >= kTokens)) continue;
       Prefetch<2, kStep>(x + turn * stride, x_ahead);
 
       // squares[t] += x[t]^2, for the token whose turn it is
       const Pair values = Product::LoadStep(x + turn * stride);
       squares[turn] = Product::Accumulate(values.b, values.b, Product::Accumulate(values.a, values.a, squares[turn]));
     }
-    for (size_t i = 0; i < Product::kLaneColumns && slice.steps; ++i) slice.Step();
+    for (size_t i = 0; kDefersHIn && i < Product::kLaneColumns && slice.steps; ++i) slice.Step();
   }
   // Starting each chunk from zero keeps the rounding error from growing with the width.
 #pragma GCC unroll 16
@@ -130,13 +134,16 @@ class Projection {
         squares_(sums + block.tokens * (layout.quads + 1)),
         backlog_(backlog) {}
 
-  // A plain phi is packed into `room`, a chunk at a time.
+  // A phi that is not stored as tiles of W is put into `room` that way, a chunk at a time.
   void Run(const Phi& phi, Vec* room) {
     __builtin_memset(sums_, 0, block_.tokens * (layout_.quads + 2) * sizeof(Vec));
     const size_t phi_lines = CountPhiLines();
     for (size_t column = 0; column < layout_.columns; column += layout_.ChunkSize(column)) {
       if (phi.format == PhiFormat::kPlain) {
         PackChunk<kQuadColumns>(static_cast<const float*>(phi.data), layout_, column, reinterpret_cast<float*>(room));
+        AddChunk(column, reinterpret_cast<const W*>(room), 1);
+      } else if (kIsTileSmall && phi.format == PhiFormat::kBFloat16 && std::is_same_v<W, float>) {
+        WidenChunk(static_cast<const BFloat16*>(phi.data), layout_, column, room);
         AddChunk(column, reinterpret_cast<const W*>(room), 1);
       } else {
         AddChunk(column, static_cast<const W*>(phi.data) + column * 4 * layout_.quads, phi_lines);
@@ -156,7 +163,7 @@ class Projection {
   // the phi that comes next. A lone token gains as much from one line a turn, which gets the page walks started.
   size_t CountPhiLines() const {
     const size_t tiles = CeilDiv(block_.tokens, kTileTokens);
-    return block_.tokens == 1 ? 1 : CeilDiv(layout_.tile_quads * kStep, tiles * kLineColumns<W>);
+    return block_.tokens == 1 ? 1 : CeilDiv(layout_.tile_quads * kStep * (4 / kTileTokens), tiles * kLineColumns<W>);
   }
 
   void AddChunk(size_t column, const W* chunk, size_t phi_lines) {

@@ -1,4 +1,11 @@
-// The thin vector type. A file in isa/ sets kLanes, includes this, and defines the functions declared at the end.
+// The thin vector type. A file in isa/ sets these constants, includes this, and defines the functions declared at the
+// end.
+//
+//   kLanes         float32 values in a vector
+//   kTileTokens    tokens that share each load of phi: 2 with 16 registers, 4 with 32
+//   kMixRows       rows of y that are summed at once
+//   kDefersHIn     whether h_in runs inside the next block's projection; see backlog.h
+//   kStoresStrips  whether a large y always leaves in strips; see post.h
 #pragma once
 
 #include <cstddef>
