@@ -83,10 +83,12 @@ double Time(size_t threads, Work work) {
 
 // Post reads kStreams + 1 rows of each token and writes kStreams. Pre reads kStreams and writes one. Rows are
 // prefetched side by side, `ahead` vectors on; `in_order` also prefetches the next token from start to end.
-template <size_t kStreams, bool kIsPost, bool kBypassCache>
+// Each row gets kRun vectors before the next row gets any.
+template <size_t kStreams, bool kIsPost, bool kBypassCache, size_t kRun = 1>
 void MoveRows(const Bits* x, const Bits* h_out, Bits* y, size_t begin, size_t end, size_t row, size_t ahead,
               bool in_order) {
   constexpr size_t kOutputs = kIsPost ? kStreams : 1;
+  Bits run[kRun];
   for (size_t t = begin; t < end; ++t) {
     for (size_t line = 0; line < row; line += kLine) {
       if (kBypassCache) {
@@ -99,9 +101,12 @@ void MoveRows(const Bits* x, const Bits* h_out, Bits* y, size_t begin, size_t en
       for (size_t i = line; i < line + kLine; ++i) {
         Bits value = kIsPost ? h_out[t * row + i] : Bits{};
         for (size_t j = 0; j < kStreams; ++j) value ^= x[(t * kStreams + j) * row + i];
+        const size_t last = i % kRun;
+        run[last] = value;
+        if (last + 1 < kRun && i + 1 < row) continue;
         for (size_t j = 0; j < kOutputs; ++j) {
-          Bits* to = y + (t * kOutputs + j) * row + i;
-          kBypassCache ? StorePastCache(to, value) : void(*to = value);
+          Bits* to = y + (t * kOutputs + j) * row + i - last;
+          for (size_t k = 0; k <= last; ++k) kBypassCache ? StorePastCache(to + k, run[k]) : void(to[k] = run[k]);
         }
       }
     }
@@ -109,7 +114,8 @@ void MoveRows(const Bits* x, const Bits* h_out, Bits* y, size_t begin, size_t en
 }
 
 template <size_t kStreams>
-auto ChooseMover(bool is_post, bool bypass_cache) {
+auto ChooseMover(bool is_post, bool bypass_cache, bool in_runs) {
+  if (is_post && in_runs) return MoveRows<kStreams, true, true, 8 * kLine>;
   if (is_post) return bypass_cache ? MoveRows<kStreams, true, true> : MoveRows<kStreams, true, false>;
   return bypass_cache ? MoveRows<kStreams, false, true> : MoveRows<kStreams, false, false>;
 }
@@ -119,8 +125,8 @@ auto ChooseMover(bool is_post, bool bypass_cache) {
 // `streams` is 4 or 8. Post has an h_out and Pre a phi. With bytes to prefetch ahead, stores bypass the cache.
 extern "C" double MoveBytes(size_t threads, const Bits* x, const Bits* h_out, Bits* y, const Bits* phi,
                             size_t phi_bytes, size_t tokens, size_t streams, size_t row_bytes, size_t ahead_bytes,
-                            size_t in_order) {
-  const auto move = streams == 4 ? ChooseMover<4>(h_out, ahead_bytes) : ChooseMover<8>(h_out, ahead_bytes);
+                            size_t in_order, size_t in_runs) {
+  const auto move = (streams == 4 ? ChooseMover<4> : ChooseMover<8>)(h_out, ahead_bytes, in_runs);
   return Time(threads, [=](size_t index) {
     const size_t share = phi_bytes / kBytes / threads;
     Bits a = {}, b = {};

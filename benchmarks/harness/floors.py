@@ -6,12 +6,21 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.timing import CORES, Stopwatch
 from harness.workloads import Workload
 
 _FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
-_PREFETCHES = ((0, False), (1024, False), (2048, False), (3072, False), (512, True))  # bytes ahead; in order too
+
+
+class _Way(NamedTuple):
+    ahead: int  # bytes to prefetch along each row; with none, stores go through the cache
+    in_order: bool = False
+    in_runs: bool = False
+
+
+_WAYS = (_Way(0), _Way(1024), _Way(2048), _Way(3072), _Way(512, True), _Way(512, True, True), _Way(1024, False, True))
 
 
 @functools.cache
@@ -21,7 +30,7 @@ def _library(isa: str) -> ctypes.CDLL:
         options = ["-std=c++17", "-O3", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC", *_FLAGS.get(isa, [])]
         subprocess.run(["c++", *options, str(source), "-o", str(path)], check=True)
         library = ctypes.CDLL(str(path))
-    for function, arguments in ((library.MoveBytes, 11), (library.MultiplyAdd, 2)):
+    for function, arguments in ((library.MoveBytes, 12), (library.MultiplyAdd, 2)):
         function.argtypes, function.restype = [ctypes.c_size_t] * arguments, ctypes.c_double
     ctypes.c_int.in_dll(library, "helper_core").value = CORES[0]
     return library
@@ -36,15 +45,15 @@ def limits(workload: Workload, isa: str, threads: int = 1, label: str = "", phis
     phi = workload.inputs[1].repeat(phis, 1) if workload.is_pre else x[:0]
     h_out = 0 if workload.is_pre else workload.inputs[2].data_ptr()
 
-    def move(ahead: int, in_order: bool) -> float:
-        sizes = (phi.nbytes, workload.tokens, workload.streams, workload.width * x.element_size(), ahead, in_order)
+    def move(way: _Way) -> float:
+        sizes = (phi.nbytes, workload.tokens, workload.streams, workload.width * x.element_size(), *way)
         return library.MoveBytes(threads, x.data_ptr(), h_out, y.data_ptr(), phi.data_ptr(), *sizes)
 
-    watches: dict[str, Stopwatch] = {f"{label}move {way}": functools.partial(move, *way) for way in _PREFETCHES}
+    watches: dict[str, Stopwatch] = {f"{label}move {way}": functools.partial(move, way) for way in _WAYS}
     return watches | {
         f"{label}multiply": functools.partial(library.MultiplyAdd, threads, workload.tokens * phi.numel())
     }
 
 
 def floor(seconds: Mapping[str, float], label: str = "") -> float:
-    return max(min(seconds[f"{label}move {way}"] for way in _PREFETCHES), seconds[f"{label}multiply"])
+    return max(min(seconds[f"{label}move {way}"] for way in _WAYS), seconds[f"{label}multiply"])
