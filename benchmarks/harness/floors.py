@@ -16,8 +16,8 @@ _FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
 
 class _Way(NamedTuple):
     ahead: int  # bytes to prefetch along each row; with none, stores go through the cache
-    in_order: bool = False
-    in_runs: bool = False
+    in_order: bool = False  # also prefetch the next token from start to end
+    in_runs: bool = False  # write 512 bytes of one of Post's rows at a time
 
 
 _WAYS = (_Way(0), _Way(1024), _Way(2048), _Way(3072), _Way(512, True), _Way(512, True, True), _Way(1024, False, True))

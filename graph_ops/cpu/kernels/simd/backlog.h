@@ -1,8 +1,8 @@
 // h_in = sum over j of h_pre[j] * x[j], for tokens whose gates are known.
 //
 // This is bound by memory and the projection by arithmetic, so one block's h_in is done in slices inside the next
-// block's projection, where it costs little. With 16 registers that slows the projection by more than it saves, so
-// without kDefersHIn the backlog is finished at once.
+// block's projection, where it costs little. With 16 registers, deferring slows the projection by more than it saves,
+// so without kDefersHIn the backlog is finished at once.
 #pragma once
 
 #include "mix.h"
@@ -26,7 +26,7 @@ struct Slice {
   // A constant N saves a loop.
   MHC_INLINE void Step() { __builtin_expect(streams == 4, true) ? Step(4) : Step(streams); }
 
-  // The caller prefetches the first four streams, spread over its own work.
+  // A tile prefetches the first four streams, spread over its own work.
   MHC_INLINE void Step(size_t n) {
     MixRows<1, false>(Mix<X>{x, x + width, h_in, width, n, 1, weights}, 0, 0);
     Prefetch<1, kPairColumns>(h_in, kAhead);

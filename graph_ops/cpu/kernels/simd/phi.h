@@ -76,10 +76,10 @@ void PackChunks(const float* phi, const Layout& layout, W* packed) {
   }
 }
 
-// A tile of two tokens spends as long on widening a bfloat16 phi as on multiplying. So a block of several tiles widens
-// each chunk once, for all of them. The bits are the same either way.
 constexpr bool kIsTileSmall = kTileTokens < 4;
 
+// A small tile spends as long on widening a bfloat16 phi as on multiplying. So a call of three tiles or more widens
+// each chunk once for a whole block. The bits are the same either way.
 constexpr bool WidensChunks(const Phi& phi, size_t block_tokens) {
   return kIsTileSmall && phi.format == PhiFormat::kBFloat16 && block_tokens > 2 * kTileTokens;
 }

@@ -52,8 +52,8 @@ MHC_INLINE void PostLines(const Mix<X>& mix, size_t begin, size_t end, size_t fa
   }
 }
 
-// A strip is computed aside, and leaves from there a row at a time. With kStoresStrips every large y does, because on
-// Zen 3 stores past the cache are several times slower when they alternate between rows.
+// A strip is computed aside, and leaves from there a row at a time. On Zen 3, stores past the cache are several times
+// slower when they alternate between rows.
 //
 // kIsSkewed is for rows whose cache lines start at different columns. The strip is then one step longer, so that it
 // holds each row's own lines, and the columns covered for certain start one line after `first`.

@@ -72,7 +72,7 @@ MHC_SHORT_OF_REGISTERS void MultiplyTile(const Tile<X, typename Product::W>& til
   Vec* const squares = tile.squares;
   Slice<X> slice = tile.slice;
   for (size_t step = tile.steps; step; --step, x += kStep) {
-    // A step has a turn for each token. Unrolling the turns makes compilers spill the sums.
+    // A step has a turn for each token of a full tile. Unrolling the turns makes compilers spill the sums.
 #pragma GCC unroll 1
     for (size_t turn = 0; turn < kTileTokens; ++turn) {
       const size_t offset = turn * (kStep / kTileTokens);
@@ -161,6 +161,7 @@ class Projection {
 
   // In a model, each site's phi comes from main memory. So between them, the tiles of a block prefetch every line of
   // the phi that comes next. A lone token gains as much from one line a turn, which gets the page walks started.
+  // A phi that goes through `room` is left to the hardware's prefetcher.
   size_t CountPhiLines() const {
     const size_t tiles = CeilDiv(block_.tokens, kTileTokens);
     return block_.tokens == 1 ? 1 : CeilDiv(layout_.tile_quads * kStep * (4 / kTileTokens), tiles * kLineColumns<W>);

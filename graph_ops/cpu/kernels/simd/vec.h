@@ -5,7 +5,7 @@
 //   kTileTokens    tokens that share each load of phi: 2 with 16 registers, 4 with 32
 //   kMixRows       rows of y that are summed at once
 //   kDefersHIn     whether h_in runs inside the next block's projection; see backlog.h
-//   kStoresStrips  whether a large y always leaves in strips; see post.h
+//   kStoresStrips  whether a large y leaves in strips even where its rows are whole cache lines; see post.h
 #pragma once
 
 #include <cstddef>
