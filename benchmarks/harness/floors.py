@@ -49,11 +49,13 @@ def limits(workload: Workload, isa: str, threads: int = 1, label: str = "", phis
         sizes = (phi.nbytes, workload.tokens, workload.streams, workload.width * x.element_size(), *way)
         return library.MoveBytes(threads, x.data_ptr(), h_out, y.data_ptr(), phi.data_ptr(), *sizes)
 
-    watches: dict[str, Stopwatch] = {f"{label}move {way}": functools.partial(move, way) for way in _WAYS}
+    ways = [way for way in _WAYS if not (way.in_runs and workload.is_pre)]  # Pre writes a single row
+    watches: dict[str, Stopwatch] = {f"{label}move {way}": functools.partial(move, way) for way in ways}
     return watches | {
         f"{label}multiply": functools.partial(library.MultiplyAdd, threads, workload.tokens * phi.numel())
     }
 
 
 def floor(seconds: Mapping[str, float], label: str = "") -> float:
-    return max(min(seconds[f"{label}move {way}"] for way in _WAYS), seconds[f"{label}multiply"])
+    move = min(time for name, time in seconds.items() if name.startswith(f"{label}move "))
+    return max(move, seconds[f"{label}multiply"])
