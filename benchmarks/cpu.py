@@ -28,9 +28,9 @@ from harness.peers import peers
 from harness.sessions import Call, chain, ours, post_then_pre
 from harness.timing import CORES, contenders, interleave, stopwatch
 from harness.workloads import Workload
+from mhc_graph_ops.ops.schema import POST
+from mhc_graph_ops.ops.schema import PRE_SINKHORN as PRE
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.schema import POST
-from mhc_graph_ops.schema import PRE_SINKHORN as PRE
 from mhc_onnx.cli.output import print_table
 
 PAIRS = 86  # DeepSeek-V4-Flash has 43 layers of two

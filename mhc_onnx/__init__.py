@@ -1,9 +1,9 @@
 """Manifold-constrained hyper-connections (mHC) as fused ONNX nodes. Importing this imports no torch."""
 
-from mhc_exporters.checkpoint.decoding import Decoder
-from mhc_graph_ops.conversion import fuse, lower
+from mhc_graph_ops.commands.convert import fuse, lower
+from mhc_graph_ops.compare import compare
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.runtime.comparing import compare
+from mhc_graph_ops.runtime.decoder import Decoder
 from mhc_graph_ops.runtime.library import available_instruction_sets, get_library_path, instruction_set
 from mhc_graph_ops.runtime.session import Session
 

@@ -9,20 +9,21 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
-from mhc_ascend.chips import Chip, Family, find_chip
-from mhc_ascend.kernel_check import Problem, check_sizes, find_cautions, find_problems, needs_only_a_cast
-from mhc_ascend.layout import rename_inputs, write_atc_copy
-from mhc_ascend.mhc_forms import cast_streams, fix_shape, write_attributes
-from mhc_ascend.opset import annotate, lower_opset
-from mhc_ascend.standard_forms import rewrite_standard_forms
-from mhc_ascend.standard_operators import count_without_plugin
+from mhc_ascend.chips.kernel_check import Problem, check_sizes, find_cautions, find_problems, needs_only_a_cast
+from mhc_ascend.chips.names import Chip, Family, find_chip
+from mhc_ascend.chips.standard_operators import count_without_plugin
+from mhc_ascend.passes.layout import rename_inputs, write_atc_copy
+from mhc_ascend.passes.mhc_forms import cast_streams, fix_shape, write_attributes
+from mhc_ascend.passes.opset import annotate, lower_opset
+from mhc_ascend.passes.standard_forms import rewrite_standard_forms
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.functions import inline_functions, raise_opset
 from mhc_graph_ops.fusion import fold_weights
-from mhc_graph_ops.graphs import Names
-from mhc_graph_ops.lowering import lower_nodes
-from mhc_graph_ops.model_io import PathLike, load
-from mhc_graph_ops.nodes import mhc_nodes
+from mhc_graph_ops.graph.names import Names
+from mhc_graph_ops.io import PathLike, load
+from mhc_graph_ops.ops.nodes import mhc_nodes
+from mhc_graph_ops.passes.functions import inline_functions
+from mhc_graph_ops.passes.lowering import lower_nodes
+from mhc_graph_ops.passes.opset import raise_opset
 from mhc_graph_ops.progress import progress
 
 __all__ = ["CAST_TYPES", "NO_KERNEL", "Options", "Report", "Verdict", "adapt", "check", "prepare", "write"]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from harness.timing import CORES
 from harness.workloads import Workload
-from mhc_graph_ops import schema
-from mhc_graph_ops.nodes import make_node
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.nodes import make_node
 from mhc_onnx import get_library_path
 
 Call = Callable[[], Sequence[Tensor]]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_graph_ops import reference, schema
+from mhc_graph_ops.ops import reference, schema
 
 Formula = Callable[..., tuple[Tensor, ...]]
 

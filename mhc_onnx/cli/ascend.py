@@ -3,10 +3,10 @@
 import argparse
 import shlex
 
-from mhc_ascend.compiling import Compilation, compile_model
-from mhc_ascend.input_shapes import named_range_shape
-from mhc_ascend.plugin import build_plugin
+from mhc_ascend.compile import Compilation, compile_model
 from mhc_ascend.prepare import CAST_TYPES, NO_KERNEL, Options, Report, check, prepare
+from mhc_ascend.toolchain.input_shapes import named_range_shape
+from mhc_ascend.toolchain.plugin import build_plugin
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_json, print_line, print_table
 

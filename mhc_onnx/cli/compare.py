@@ -2,7 +2,7 @@
 
 import argparse
 
-from mhc_graph_ops.runtime.comparing import Comparison, Difference, SiteErrors, compare, plot
+from mhc_graph_ops.compare import Comparison, Difference, SiteErrors, compare, plot
 from mhc_onnx.cli.input_options import add_input_options, print_axes
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_json, print_line, print_table

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from mhc_graph_ops.conversion import ConversionReport, fuse, lower
+from mhc_graph_ops.commands.convert import ConversionReport, fuse, lower
 from mhc_graph_ops.fusion import Finding
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_json, print_line, print_table

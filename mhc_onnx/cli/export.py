@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mhc_exporters.extras import require
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.schema import STREAM_TYPES
+from mhc_graph_ops.ops.schema import STREAM_TYPES
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_error, print_json, print_line, print_table
 

@@ -3,8 +3,8 @@
 import argparse
 import collections
 
-from mhc_graph_ops.inspection import PortSummary, inspect
-from mhc_graph_ops.schema import format_shape
+from mhc_graph_ops.commands.inspect import PortSummary, inspect
+from mhc_graph_ops.ops.schema import format_shape
 from mhc_onnx.cli.convert import print_exceptions
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_json, print_line, print_table

@@ -2,15 +2,15 @@
 
 import argparse
 
-from mhc_graph_ops.runtime import running
-from mhc_graph_ops.schema import format_shape
+from mhc_graph_ops.commands.run import ArraySummary, run
+from mhc_graph_ops.ops.schema import format_shape
 from mhc_onnx.cli.input_options import add_input_options, print_axes
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_json, print_line, print_table
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "run", run, "run a model on CPU")
+    parser = add_command(commands, "run", _run, "run a model on CPU")
     parser.add_argument("model", metavar="MODEL")
     add_input_options(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="save the outputs in this .npz or folder")
@@ -18,13 +18,13 @@ def register(commands: Commands) -> None:
     parser.add_argument("--threads", type=int, help="default: one per core")
 
 
-def _row(array: running.ArraySummary, role: str) -> list[object]:
+def _row(array: ArraySummary, role: str) -> list[object]:
     extremes = ["" if value is None else f"{value:.4g}" for value in (array.minimum, array.maximum)]
     return [array.name, role, array.type + format_shape(array.shape), *extremes, array.non_finite]
 
 
-def run(args: argparse.Namespace) -> int:
-    report = running.run(
+def _run(args: argparse.Namespace) -> int:
+    report = run(
         args.model,
         inputs=args.inputs,
         input_shapes=dict(args.input_shapes),

@@ -3,8 +3,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from mhc_ascend.chips import find_chip
-from mhc_graph_ops import schema
+from mhc_ascend.chips.names import find_chip
+from mhc_graph_ops.ops import schema
 from support.ascend import A2, ascend, saved, site
 from support.operators import BFLOAT16, OPERATORS, case_id, chain_model, one_node_model, parse_model, random_inputs
 

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from mhc_ascend import compiling
-from mhc_ascend.plugin import SEARCH_PATH, Plugin
-from mhc_ascend.toolkit import prepend
-from mhc_graph_ops import schema
+from mhc_ascend import compile as compiling
+from mhc_ascend.toolchain.plugin import SEARCH_PATH, Plugin
+from mhc_ascend.toolchain.toolkit import prepend
+from mhc_graph_ops.ops import schema
 from support.ascend import ascend, lay_out_stand_in_toolkit, saved, site
 from support.cli import mhc_onnx_command
 from support.operators import BFLOAT16, chain_model, expected_outputs, parse_model, random_inputs

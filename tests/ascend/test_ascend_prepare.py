@@ -9,9 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from mhc_graph_ops import schema
-from mhc_graph_ops.functions import attach_functions
-from mhc_graph_ops.model_io import load, save
+from mhc_graph_ops.io import load, save
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.passes.functions import attach_functions
 from mhc_onnx import Session
 from support.ascend import ascend, atc_copy, every_node, parser_keys, saved, site
 from support.operators import (

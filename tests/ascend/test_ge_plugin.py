@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mhc_ascend.plugin import SOURCES, compile_command
-from mhc_ascend.toolkit import Toolkit
-from mhc_graph_ops import schema
+from mhc_ascend.toolchain.plugin import SOURCES, compile_command
+from mhc_ascend.toolchain.toolkit import Toolkit
+from mhc_graph_ops.ops import schema
 from support.ascend import STAND_IN, atc_copy, lay_out_stand_in_toolkit, parser_keys, site, torch_npu_package
 from support.cli import mhc_onnx_command
 from support.operators import OPERATORS, case_id

@@ -1,4 +1,4 @@
-"""Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for kernels."""
+"""Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for npu_kernels."""
 
 import sys
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mhc_exporters.vendor import kernels
+from mhc_exporters.ops import npu_kernels
 from mhc_onnx.torch import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from support import stand_in_vendor
 from support.operators import OPERATORS, case_id, expected_outputs, random_inputs
@@ -21,12 +21,12 @@ def pretend(monkeypatch):
     """Gives a function that makes the CPU pass for that chip."""
 
     def forget():
-        kernels._family.cache_clear()
-        kernels._function.cache_clear()
+        npu_kernels._family.cache_clear()
+        npu_kernels._function.cache_clear()
         stand_in_vendor.calls.clear()
 
     def pretend(chip):
-        monkeypatch.setattr(kernels, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(npu_kernels, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: chip, raising=False)
         forget()
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mhc_exporters.vendor.interception import vendor_operators_as_ours
-from mhc_graph_ops import schema
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.ops import schema
 from mhc_onnx import Session
 from mhc_onnx.torch import export
 from support import stand_in_vendor

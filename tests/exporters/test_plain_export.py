@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from mhc_graph_ops import schema
-from mhc_graph_ops.model_io import load
-from mhc_graph_ops.nodes import attributes_of, mhc_nodes, type_of
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes, type_of
 from mhc_onnx import MhcError
 from mhc_onnx.torch import mhc_post, mhc_pre, mhc_pre_sinkhorn_premix
 from support.torch_cases import assert_near, dynamic_tokens, op_counts, random_block, run_file

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from mhc_graph_ops import reference, schema
+from mhc_graph_ops.ops import reference, schema
 from mhc_onnx import MhcError
 from mhc_onnx.torch import HyperConnection, mhc_post, mhc_pre_sinkhorn
 from support import tiny_models

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.export import Dim
 
-from mhc_exporters.hf import experts, routing
-from mhc_exporters.hf.stretching import stretch_example
-from mhc_graph_ops.model_io import load
-from mhc_graph_ops.nodes import attributes_of, mhc_nodes
+from mhc_exporters.families import experts, routing
+from mhc_exporters.families.stretching import stretch_example
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes
 from mhc_onnx import MhcError
 from mhc_onnx.torch import export
 from support.tiny_models import HIDDEN, REAL_MIX, SITES_PER_LAYER, build_hf, dynamic_options, example_ids

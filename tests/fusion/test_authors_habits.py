@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from onnx import helper, numpy_helper
 
 from mhc_graph_ops.fusion import fuse_model
-from mhc_graph_ops.model_io import load
+from mhc_graph_ops.io import load
 from support.fusing import assert_same_function, export_legacy, fused, normal, operator_counts, reasons, site_counts
 from support.operators import parse_model
 from support.spellings import EPS, Block, balance, inv_rms

@@ -8,9 +8,9 @@ import onnxruntime as ort
 import pytest
 
 import mhc_onnx
-from mhc_graph_ops import reference, schema
-from mhc_graph_ops.functions import attach_functions
-from mhc_graph_ops.model_io import load
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops import reference, schema
+from mhc_graph_ops.passes.functions import attach_functions
 from support.accuracy import assert_accurate
 from support.operators import (
     case_id,

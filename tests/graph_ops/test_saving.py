@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import mhc_onnx
-from mhc_graph_ops import schema
-from mhc_graph_ops.model_io import load
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops import schema
 from support.cli import mhc_onnx_command
 from support.operators import chain_model, one_node_model, random_inputs
 

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from mhc_graph_ops.schema import POST, PRE, PRE_SINKHORN
+from mhc_graph_ops.ops.schema import POST, PRE, PRE_SINKHORN
 from mhc_onnx import Session
 from support.accuracy import assert_accurate, assert_same_bits, assert_streams_accurate
 from support.operators import (

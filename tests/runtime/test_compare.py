@@ -7,8 +7,8 @@ import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
-from mhc_graph_ops.functions import attach_functions
-from mhc_graph_ops.runtime.comparing import plot
+from mhc_graph_ops.compare import plot
+from mhc_graph_ops.passes.functions import attach_functions
 from mhc_onnx import MhcError, Session, compare
 from support.cli import mhc_onnx_command
 from support.operators import BFLOAT16, STREAM_DTYPES, case_id, chain_model, parse_model

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import mhc_onnx
-from mhc_graph_ops.schema import MAX_ITERS, MAX_STREAMS, POST, PRE, PRE_SINKHORN, PRE_SINKHORN_PREMIX
+from mhc_graph_ops.ops.schema import MAX_ITERS, MAX_STREAMS, POST, PRE, PRE_SINKHORN, PRE_SINKHORN_PREMIX
 from support.accuracy import assert_accurate, assert_same_bits
 from support.operators import (
     OPERATORS,

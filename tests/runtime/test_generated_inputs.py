@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.model_io import load
+from mhc_graph_ops.io import load
 from mhc_graph_ops.runtime.inputs import make_inputs
 from support.operators import BFLOAT16, parse_model
 

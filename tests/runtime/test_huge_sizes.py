@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from mhc_graph_ops.model_io import save
-from mhc_graph_ops.schema import POST, PRE_SINKHORN
+from mhc_graph_ops.io import save
+from mhc_graph_ops.ops.schema import POST, PRE_SINKHORN
 from mhc_onnx import Session
 from support.accuracy import assert_same_bits
 from support.operators import BFLOAT16, WEIGHTS, case_id, parse_model, random_inputs, run_operator

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from hypothesis import given, settings
 
-from mhc_graph_ops.schema import POST, PRE, PRE_SINKHORN
+from mhc_graph_ops.ops.schema import POST, PRE, PRE_SINKHORN
 from mhc_onnx import get_library_path, instruction_set
 from support.node_cases import mutated_nodes, valid_nodes
 from support.operators import (

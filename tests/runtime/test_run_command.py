@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from mhc_graph_ops.runtime.tensor_files import file_stems, read_named, read_npy, read_raw, save_arrays
-from mhc_graph_ops.schema import POST, PRE_SINKHORN
+from mhc_graph_ops.io.tensor_files import file_stems, read_named, read_npy, read_raw, save_arrays
+from mhc_graph_ops.ops.schema import POST, PRE_SINKHORN
 from mhc_onnx import MhcError, instruction_set
 from support.accuracy import assert_accurate, assert_same_bits
 from support.cli import mhc_onnx_command

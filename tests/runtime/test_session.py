@@ -9,9 +9,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from mhc_graph_ops.functions import attach_functions
+from mhc_graph_ops.ops.schema import POST, PRE_SINKHORN
+from mhc_graph_ops.passes.functions import attach_functions
 from mhc_graph_ops.runtime import session as session_module
-from mhc_graph_ops.schema import POST, PRE_SINKHORN
 from mhc_onnx import MhcError, Session
 from support.accuracy import assert_accurate, assert_same_bits
 from support.operators import (

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from mhc_graph_ops import reference
-from mhc_graph_ops.nodes import mhc_nodes
-from mhc_graph_ops.runtime.widening import widen
+from mhc_graph_ops.ops import reference
+from mhc_graph_ops.ops.nodes import mhc_nodes
+from mhc_graph_ops.passes.widening import widen
 from mhc_onnx import Session
 from support.accuracy import assert_same_bits, correctly_rounded
 from support.operators import BFLOAT16, WEIGHTS, case_id, chain_model, parse_model

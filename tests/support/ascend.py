@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from mhc_graph_ops import schema
+from mhc_graph_ops.ops import schema
 from support.cli import mhc_onnx_command
 from support.operators import one_node_model, random_inputs
 from support.toolchain import unavailable

@@ -10,11 +10,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from mhc_graph_ops import schema
-from mhc_graph_ops.functions import attach_functions
 from mhc_graph_ops.fusion import fuse_model
-from mhc_graph_ops.graphs import all_nodes
-from mhc_graph_ops.model_io import load
+from mhc_graph_ops.graph.traversal import all_nodes
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.passes.functions import attach_functions
 
 
 def export_legacy(module, x, dynamic_axes=(0, 1), opset=18):

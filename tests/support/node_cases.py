@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from hypothesis import strategies as st
 
-from mhc_graph_ops import schema
+from mhc_graph_ops.ops import schema
 from mhc_onnx import available_instruction_sets
 from support.operators import OPERATORS, STREAM_DTYPES, WEIGHTS, one_node_model, random_inputs
 

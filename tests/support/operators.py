@@ -6,7 +6,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from mhc_graph_ops import reference, schema
+from mhc_graph_ops.ops import reference, schema
 from mhc_onnx import Session, get_library_path
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from mhc_graph_ops import schema
+from mhc_graph_ops.ops import schema
 from mhc_onnx import Session
 from mhc_onnx.torch import HyperConnection, mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from support.operators import random_inputs

@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from mhc_exporters.checkpoint.decoding import Decoder
 from mhc_graph_ops.progress import progress
+from mhc_graph_ops.runtime.decoder import Decoder
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["Check", "check_export"]

@@ -14,11 +14,11 @@ from mhc_exporters.checkpoint.checking import Check, check_export
 from mhc_exporters.checkpoint.loading import Checkpoint, available_memory, open_checkpoint
 from mhc_exporters.checkpoint.signature import trace_step
 from mhc_exporters.checkpoint.steps import step_class
-from mhc_exporters.export import finish
-from mhc_exporters.quiet import quiet
+from mhc_exporters.export.exporting import finish
+from mhc_exporters.export.log_filters import quiet
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.fusion import Finding
-from mhc_graph_ops.model_io import save, scratch_beside
+from mhc_graph_ops.io import save, scratch_beside
 from mhc_graph_ops.progress import progress
 
 __all__ = ["CheckFailedError", "ExportReport", "estimate_memory", "export_checkpoint"]

@@ -15,8 +15,8 @@ import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
 from mhc_exporters.checkpoint.steps import step_class
-from mhc_graph_ops import schema
 from mhc_graph_ops.errors import MhcError, first_line
+from mhc_graph_ops.ops import schema
 
 __all__ = ["Checkpoint", "available_memory", "open_checkpoint"]
 

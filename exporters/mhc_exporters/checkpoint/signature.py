@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from mhc_exporters.checkpoint.steps import Step
-from mhc_graph_ops.graphs import all_nodes
+from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["trace_step"]
 

@@ -14,11 +14,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from transformers.exporters import OnnxConfig, OnnxExporter
 
-from mhc_exporters.export import DEFAULT_OPSET
-from mhc_exporters.hf.adapt import exportable, family_of
-from mhc_exporters.hf.rows import steps
-from mhc_exporters.hf.tensor_cache import States, TensorCache
-from mhc_exporters.tracing import trace
+from mhc_exporters.export.exporting import DEFAULT_OPSET
+from mhc_exporters.export.tracing import trace
+from mhc_exporters.families.adapt import exportable, family_of
+from mhc_exporters.families.indexing import steps
+from mhc_exporters.families.tensor_cache import States, TensorCache
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.progress import progress
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.analysis.evaluation import evaluate_node, portable_proto
 from mhc_graph_ops.analysis.shapes import Shapes
-from mhc_graph_ops.graphs import all_nodes
+from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["MAX_FOLDED_BYTES", "Constants"]
 

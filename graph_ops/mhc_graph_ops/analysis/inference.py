@@ -17,9 +17,9 @@ import numpy as np
 import onnx_ir as ir
 import onnx_shape_inference
 
-from mhc_graph_ops import schema
 from mhc_graph_ops.analysis.evaluation import evaluate_node
-from mhc_graph_ops.graphs import subgraphs
+from mhc_graph_ops.graph.traversal import subgraphs
+from mhc_graph_ops.ops import schema
 
 __all__ = ["Inference"]
 

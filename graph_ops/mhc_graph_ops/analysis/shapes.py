@@ -10,8 +10,8 @@ from onnx_ir.passes.common import InlinePass
 
 from mhc_graph_ops.analysis.inference import Inference
 from mhc_graph_ops.analysis.sizes import Size, Symbols
-from mhc_graph_ops.functions import detach_functions
-from mhc_graph_ops.graphs import all_graphs, all_nodes
+from mhc_graph_ops.graph.traversal import all_graphs, all_nodes
+from mhc_graph_ops.ops.definitions import detach_functions
 
 __all__ = ["Shapes"]
 

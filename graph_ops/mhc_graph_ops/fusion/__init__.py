@@ -2,6 +2,6 @@
 
 from mhc_graph_ops.fusion.driver import fuse_model
 from mhc_graph_ops.fusion.findings import Finding
-from mhc_graph_ops.fusion.weights import fold_weights
+from mhc_graph_ops.fusion.rewrite.weights import fold_weights
 
 __all__ = ["Finding", "fold_weights", "fuse_model"]

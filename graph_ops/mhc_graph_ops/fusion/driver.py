@@ -6,17 +6,17 @@ import itertools
 
 import onnx_ir as ir
 
-from mhc_graph_ops import schema
-from mhc_graph_ops.fusion.branches import decided_branches
-from mhc_graph_ops.fusion.chains import Chain, find_chains
-from mhc_graph_ops.fusion.facts import Facts
 from mhc_graph_ops.fusion.findings import Finding, NoMatchError, Progress, name_of
-from mhc_graph_ops.fusion.post import anchors, find_outlines, match_post
-from mhc_graph_ops.fusion.pre import match_pre
-from mhc_graph_ops.fusion.rewriting import rewrite
-from mhc_graph_ops.fusion.site import Site
-from mhc_graph_ops.fusion.weights import fold_weights
-from mhc_graph_ops.graphs import all_graphs
+from mhc_graph_ops.fusion.recognise.branches import decided_branches
+from mhc_graph_ops.fusion.recognise.chains import Chain, find_chains
+from mhc_graph_ops.fusion.recognise.post import anchors, find_outlines, match_post
+from mhc_graph_ops.fusion.recognise.pre import match_pre
+from mhc_graph_ops.fusion.recognise.site import Site
+from mhc_graph_ops.fusion.rewrite.rewriting import rewrite
+from mhc_graph_ops.fusion.rewrite.weights import fold_weights
+from mhc_graph_ops.fusion.symbolic.facts import Facts
+from mhc_graph_ops.graph.traversal import all_graphs
+from mhc_graph_ops.ops import schema
 from mhc_graph_ops.progress import progress
 
 __all__ = ["fuse_model"]

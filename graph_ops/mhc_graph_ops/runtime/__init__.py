@@ -1,1 +1,1 @@
-"""Running models on CPU: the custom-op library, sessions, inputs and comparisons."""
+"""Running models on CPU: the custom-op library, sessions, decoding and generated inputs."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime as ort
 
-__all__ = ["BFLOAT16", "run_with_bfloat16"]
+from mhc_graph_ops.io.tensor_files import BFLOAT16
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+__all__ = ["run_with_bfloat16"]
+
 _BFLOAT16_CODE = onnx.TensorProto.BFLOAT16
 
 

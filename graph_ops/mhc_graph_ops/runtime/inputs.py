@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.runtime.tensor_files import convert, is_float, read_named, read_npy
-from mhc_graph_ops.schema import format_shape
+from mhc_graph_ops.io.tensor_files import convert, is_float, read_named, read_npy
+from mhc_graph_ops.ops.schema import format_shape
 
 __all__ = ["MAX_GENERATED_BYTES", "Inputs", "input_files", "make_inputs", "read_inputs", "required_inputs"]
 

@@ -14,12 +14,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.graphs import all_tensors
-from mhc_graph_ops.model_io import ModelSource, load, save
-from mhc_graph_ops.nodes import mhc_nodes, write_default_attributes
-from mhc_graph_ops.runtime.bfloat16 import BFLOAT16, run_with_bfloat16
+from mhc_graph_ops.graph.traversal import all_tensors
+from mhc_graph_ops.io import ModelSource, load, save
+from mhc_graph_ops.io.tensor_files import BFLOAT16
+from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
+from mhc_graph_ops.passes.widening import widen
+from mhc_graph_ops.runtime.bfloat16 import run_with_bfloat16
 from mhc_graph_ops.runtime.library import get_library_path, instruction_set
-from mhc_graph_ops.runtime.widening import widen
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
 

@@ -1,0 +1,1 @@
+"""The chips' names, and what their kernels take."""

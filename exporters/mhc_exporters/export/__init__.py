@@ -1,0 +1,1 @@
+"""Tracing any module, and finishing its graph."""

@@ -1,0 +1,1 @@
+"""The mHC operators in PyTorch: formulas, registration, the functions and the module."""

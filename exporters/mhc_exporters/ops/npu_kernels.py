@@ -1,0 +1,118 @@
+"""Our operators on NPU tensors. The vendor's own functions bring the gradients."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from mhc_ascend.chips.limits import KERNEL_TYPES, find_kernel
+from mhc_ascend.chips.names import Family, find_chip
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.ops import schema
+
+__all__ = ["run_on_npu"]
+
+DEVICE_TYPE = "npu"
+
+_Results = Sequence[Tensor] | None
+
+
+def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> _Results:
+    """The results of the vendor's kernel, or None where our formulas must serve."""
+    x = inputs[0]
+    # The vendor's functions call a compiled extension directly, which no tracer can follow.
+    if x.device.type != DEVICE_TYPE or is_fake(x) or torch.onnx.is_in_onnx_export():
+        return None
+    family = _family(x.device)
+    if family is None or not _within_limits(family, operator, x, attributes):
+        return None
+    # The vendor saves its intermediates whenever an input requires a gradient, even under no_grad.
+    inputs = [tensor.contiguous() if torch.is_grad_enabled() else tensor.detach().contiguous() for tensor in inputs]
+    if x.dim() == 4:
+        return _CALLS[operator](*inputs, **attributes)
+    ports = zip(operator.inputs, inputs, strict=True)
+    results = _CALLS[operator](*(t[None] if "..." in port.layout else t for port, t in ports), **attributes)
+    return None if results is None else [result.squeeze(0) for result in results]
+
+
+@functools.cache
+def _family(device: torch.device) -> Family | None:
+    try:
+        return find_chip(torch.get_device_module(device).get_device_name(device)).family
+    except MhcError:
+        return None
+
+
+def _within_limits(family: Family, operator: schema.Operator, x: Tensor, attributes: Mapping[str, Any]) -> bool:
+    kernel = find_kernel(family, operator.name)
+    if kernel is None or x.numel() == 0 or str(x.dtype).removeprefix("torch.") not in KERNEL_TYPES:
+        return False
+    if operator is schema.PRE and family is not Family.ASCEND_950:
+        return False  # torch_npu documents npu_mhc_pre for no other chip
+    if "num_iters" in attributes and attributes["hc_eps"] == 0:
+        return False  # the vendor's Sinkhorn can then give NaN
+    limits = (
+        (x.shape[-2], kernel.streams),
+        (x.shape[-1], kernel.widths_of_every_revision or kernel.widths),
+        (attributes.get("num_iters"), kernel.iterations),
+    )
+    return all(allowed is None or value in allowed for value, allowed in limits)
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., Any] | None:
+    try:
+        function: Callable[..., Any] = getattr(importlib.import_module("cann_ops_transformer.ops"), name)
+    except (ImportError, AttributeError) as error:
+        warnings.warn(f"{name} runs unfused. Install cann_ops_transformer for its NPU kernel ({error}).", stacklevel=1)
+        return None
+    return function
+
+
+def _needs_gradient(*tensors: Tensor) -> bool:
+    return any(tensor.requires_grad for tensor in tensors)
+
+
+def _pre_sinkhorn(*inputs: Tensor, hc_mult: int, num_iters: int, hc_eps: float, norm_eps: float) -> _Results:
+    function = _function("mhc_pre_sinkhorn")
+    return None if function is None else function(*inputs, hc_mult, num_iters, hc_eps, norm_eps)
+
+
+def _pre_sinkhorn_premix(*inputs: Tensor, hc_mult: int, num_iters: int, hc_eps: float, norm_eps: float) -> _Results:
+    function = _function("mhc_pre_sinkhorn")
+    if function is None or "pre_mix" not in inspect.signature(function).parameters:
+        return None
+    arguments = (*inputs[:4], hc_mult, num_iters, hc_eps, norm_eps)
+    # Without a gradient the function leaves out h_pre, which the operator behind it still gives.
+    if _needs_gradient(*inputs):
+        results = function(*arguments, pre_mix=inputs[4])
+        return results if len(results) == 4 else None
+    return torch.ops.cann_ops_transformer.mhc_pre_sinkhorn(*arguments, False, pre_mix=inputs[4])[:4]
+
+
+def _pre(*inputs: Tensor, hc_eps: float, norm_eps: float) -> _Results:
+    if not hasattr(torch.ops.npu, "npu_mhc_pre"):
+        return None
+    out_flag = int(_needs_gradient(*inputs))
+    return torch.ops.npu.npu_mhc_pre(*inputs, norm_eps=norm_eps, hc_eps=hc_eps, out_flag=out_flag)[:3]
+
+
+def _post(*inputs: Tensor) -> _Results:
+    function = _function("mhc_post")
+    return None if function is None else [function(*inputs)]
+
+
+_CALLS: dict[schema.Operator, Callable[..., _Results]] = {
+    schema.PRE_SINKHORN: _pre_sinkhorn,
+    schema.PRE_SINKHORN_PREMIX: _pre_sinkhorn_premix,
+    schema.PRE: _pre,
+    schema.POST: _post,
+}

@@ -1,0 +1,174 @@
+"""The registered operators, `torch.ops.mhc.*`.
+
+Each has one composite kernel, which gives it autograd and torch.compile, and which writes an ONNX node instead when
+the dynamo exporter runs it. The call therefore survives in an ExportedProgram and needs no translation table.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.onnx import symbolic_helper
+
+from mhc_exporters.ops import formulas, symbolic
+from mhc_exporters.ops.npu_kernels import run_on_npu
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.ops import schema
+
+__all__ = ["ops"]
+
+_LIBRARY = torch.library.Library("mhc", "DEF")
+_INTERMEDIATES = 5
+_OLDEST_LEGACY_OPSET = 9
+
+ops = torch.ops.mhc
+
+
+def _check(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
+    types = [str(tensor.dtype).removeprefix("torch.") for tensor in inputs]
+    # All-float64 calls serve gradcheck. No node takes them.
+    if set(types) != {"float64"} or symbolic.is_dynamo_export(inputs[0]):
+        operator.check_types(types, operator.name)
+    operator.check_attributes(attributes, operator.name)
+    operator.check_shapes([tensor.shape for tensor in inputs], attributes, operator.name)
+
+
+@contextlib.contextmanager
+def _without_autocast(x: Tensor) -> Iterator[None]:
+    device = x.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else contextlib.nullcontext():
+        yield
+
+
+def _run(
+    operator: schema.Operator,
+    inputs: Sequence[Tensor],
+    attributes: Mapping[str, Any],
+    formula: Callable[..., Sequence[Tensor]],
+) -> Sequence[Tensor]:
+    """Every call comes through here, to become a node or be computed."""
+    _check(operator, inputs, attributes)
+    if symbolic.is_dynamo_export(inputs[0]):
+        return symbolic.dynamo_node(operator, inputs, attributes)
+    with _without_autocast(inputs[0]):
+        return run_on_npu(operator, inputs, attributes) or formula(*inputs, **attributes)
+
+
+def _pre_formula(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float, norm_eps: float) -> list[Tensor]:
+    gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
+    return [formulas.read(x, gates.h_pre), gates.h_post, gates.res_logits.contiguous()]
+
+
+def _pre_sinkhorn_formula(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    premix: Tensor | None = None,
+    *,
+    hc_mult: int,
+    num_iters: int,
+    hc_eps: float,
+    norm_eps: float,
+) -> list[Tensor]:
+    gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
+    h_res = formulas.sinkhorn(gates.res_logits, num_iters, hc_eps)[1][-1].flatten(-2)
+    if premix is None:
+        return [formulas.read(x, gates.h_pre), gates.h_post, h_res]
+    return [formulas.read(x, premix), gates.h_post, h_res, gates.h_pre]
+
+
+def _intermediates(inputs: Sequence[Tensor], num_iters: int, hc_eps: float, norm_eps: float) -> list[Tensor]:
+    """h_pre, hc_before_norm, inv_rms, sum_out and norm_out, in the vendor's order and shapes."""
+    x, phi, alpha, bias = inputs
+    with _without_autocast(x):
+        gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
+        sums, matrices = formulas.sinkhorn(gates.res_logits, num_iters, hc_eps)
+    return [gates.h_pre, gates.projected, gates.inv_rms, torch.stack(sums), torch.stack(matrices)]
+
+
+def _pre_sinkhorn(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    hc_mult, num_iters, hc_eps, norm_eps, out_flag = arguments
+    inputs = (x, phi, alpha, bias)
+    attributes = {"hc_mult": hc_mult, "num_iters": num_iters, "hc_eps": hc_eps, "norm_eps": norm_eps}
+    results = _run(schema.PRE_SINKHORN, inputs, attributes, _pre_sinkhorn_formula)
+    if out_flag:
+        return (*results, *_intermediates(inputs, num_iters, hc_eps, norm_eps))
+    return (*results, *(phi.new_empty(0) for _ in range(_INTERMEDIATES)))
+
+
+def _kernel(operator: schema.Operator, formula: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """The kernel of an operator whose arguments are just the node's inputs and attributes."""
+
+    def kernel(*arguments: Any) -> Any:
+        count = len(operator.inputs)
+        attributes = dict(zip(operator.defaults, arguments[count:], strict=True))
+        results = _run(operator, arguments[:count], attributes, formula)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return kernel
+
+
+def _legacy_symbolic(operator: schema.Operator, unexported_results: int = 0) -> Callable[..., Any]:
+    def write(graph: Any, *arguments: Any) -> Any:
+        count = len(operator.inputs)
+        attributes = {
+            name: symbolic_helper._parse_arg(value, "i" if isinstance(default, int) else "f")
+            for (name, default), value in zip(operator.defaults.items(), arguments[count:], strict=False)
+        }
+        if any(output.uses() for output in list(graph.original_node.outputs())[len(operator.outputs) :]):
+            raise MhcError(f"{operator.name}: the model uses an intermediate result; export it with dynamo=True.")
+        results = symbolic.legacy_node(graph, operator, arguments[:count], attributes) + [None] * unexported_results
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return write
+
+
+def _square(h_res: Tensor, n: int) -> Tensor:
+    if h_res.shape[-1] != n * n:
+        raise MhcError(
+            f"{schema.POST.name}: h_res has shape {schema.format_shape(h_res.shape)}; beside {n} streams "
+            f"it must end in [{n},{n}] or [{n * n}]."
+        )
+    if symbolic.is_dynamo_export(h_res):
+        return symbolic.dynamo_square(h_res, n)
+    return h_res.unflatten(-1, (n, n)).clone()
+
+
+def _register(signature: str, kernel: Callable[..., Any], legacy_symbolic: Callable[..., Any]) -> None:
+    name = _LIBRARY.define(signature)
+    _LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
+    torch.onnx.register_custom_op_symbolic(f"mhc::{name}", legacy_symbolic, _OLDEST_LEGACY_OPSET)
+
+
+_PRE_INPUTS = "Tensor x, Tensor phi, Tensor alpha, Tensor bias"
+_SINKHORN_ATTRIBUTES = "int hc_mult, int num_iters, float hc_eps, float norm_eps"
+
+_register(
+    f"pre_sinkhorn({_PRE_INPUTS}, {_SINKHORN_ATTRIBUTES}, bool out_flag)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _pre_sinkhorn,
+    _legacy_symbolic(schema.PRE_SINKHORN, _INTERMEDIATES),
+)
+_register(
+    f"pre_sinkhorn_premix({_PRE_INPUTS}, Tensor premix, {_SINKHORN_ATTRIBUTES}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _kernel(schema.PRE_SINKHORN_PREMIX, _pre_sinkhorn_formula),
+    _legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
+)
+_register(
+    f"pre({_PRE_INPUTS}, float hc_eps, float norm_eps) -> (Tensor, Tensor, Tensor)",
+    _kernel(schema.PRE, _pre_formula),
+    _legacy_symbolic(schema.PRE),
+)
+_register(
+    "post(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> Tensor",
+    _kernel(schema.POST, lambda *inputs: [formulas.post(*inputs)]),
+    _legacy_symbolic(schema.POST),
+)
+_register(
+    "square(Tensor h_res, int n) -> Tensor",
+    _square,
+    lambda graph, h_res, n: symbolic.legacy_square(graph, h_res, symbolic_helper._parse_arg(n, "i")),
+)

@@ -1,0 +1,94 @@
+"""`fuse` and `lower`, from file to file."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.fusion import Finding, fuse_model
+from mhc_graph_ops.garbage_collection import collecting_rarely
+from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
+from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, load, save
+from mhc_graph_ops.ops.definitions import detach_functions
+from mhc_graph_ops.passes import functions, lowering
+
+__all__ = ["Census", "ConversionReport", "fuse", "lower"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    """A model's contents, without the definitions of our nodes."""
+
+    operators: dict[str, int]
+    nodes: int
+    weight_bytes: int
+    opset: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ConversionReport:
+    before: Census
+    after: Census
+    findings: list[Finding]
+    seconds: float
+
+
+def fuse(
+    source: ModelSource,
+    target: PathLike,
+    *,
+    approximate: bool = False,
+    inline_functions: bool = False,
+    check: bool = True,
+) -> ConversionReport:
+    """Writes `source` to `target`, which may be the same file, with every mHC site as `ai.mhc` nodes.
+
+    `approximate` also fuses sites whose epsilons are only nearly ours. `inline_functions` first inlines the model's
+    local functions, which hide weights and shapes from the sites in them. `check=False` skips `onnx.checker`.
+    """
+
+    def convert(model: ir.Model) -> list[Finding]:
+        if inline_functions:
+            functions.inline_functions(model)
+        return fuse_model(model, approximate=approximate)
+
+    return _convert(source, target, convert, check)
+
+
+def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> ConversionReport:
+    """Writes `source` to `target`, which may be the same file, with no `ai.mhc` nodes and no functions."""
+
+    def convert(model: ir.Model) -> list[Finding]:
+        lowering.lower_model(model)
+        return []
+
+    return _convert(source, target, convert, check)
+
+
+def _census(model: ir.Model) -> Census:
+    operators = collections.Counter(node.op_type for node in all_nodes(model))
+    size = sum(tensor.nbytes for tensor in all_tensors(model))
+    return Census(dict(sorted(operators.items())), operators.total(), size, model.opset_imports.get(""))
+
+
+@collecting_rarely()
+def _convert(
+    source: ModelSource, target: PathLike, convert: Callable[[ir.Model], list[Finding]], check: bool
+) -> ConversionReport:
+    start = time.perf_counter()
+    model = load(source)
+    detach_functions(model)
+    before = _census(model)
+    findings = convert(model)
+    after = _census(model)
+    functions.attach_functions(model)
+    try:
+        save(model, target, check=check)
+    except CheckerError as error:
+        raise MhcError(f"{error} If the input has the same fault, correct it there or pass --no-check.") from error
+    return ConversionReport(before, after, findings, time.perf_counter() - start)

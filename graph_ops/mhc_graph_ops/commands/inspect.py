@@ -1,0 +1,66 @@
+"""A model's mHC nodes, and the sites in it that are not fused yet."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from mhc_graph_ops.fusion import Finding, fuse_model
+from mhc_graph_ops.io import ModelSource, load
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes, shape_of, type_of
+
+__all__ = ["Inspection", "NodeSummary", "PortSummary", "inspect"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PortSummary:
+    port: str
+    value: str | None
+    type: str | None
+    shape: list[int | str | None] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeSummary:
+    name: str | None
+    op_type: str
+    inputs: list[PortSummary]
+    outputs: list[PortSummary]
+    attributes: dict[str, int | float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    nodes: list[NodeSummary]
+    findings: list[Finding]  # what `fuse` would report
+
+
+def _summarise_port(port: schema.Port, value: ir.Value | None) -> PortSummary:
+    shape = shape_of(value)
+    sizes = None if shape is None else [size if isinstance(size, int) else size.value for size in shape]
+    return PortSummary(port.name, None if value is None else value.name, type_of(value), sizes)
+
+
+def _shortest(number: int | float) -> int | float:
+    """1e-06 rather than 9.999999974752427e-07: attributes are float32."""
+    return number if isinstance(number, int) else float(str(np.float32(number)))
+
+
+def _summarise_node(node: ir.Node) -> NodeSummary:
+    operator = schema.OPERATORS[node.op_type]
+    return NodeSummary(
+        node.name,
+        node.op_type,
+        list(map(_summarise_port, operator.inputs, node.inputs)),
+        list(map(_summarise_port, operator.outputs, node.outputs)),
+        {name: _shortest(value) for name, value in attributes_of(node).items()},
+    )
+
+
+def inspect(source: ModelSource) -> Inspection:
+    model = load(source)
+    nodes = list(map(_summarise_node, mhc_nodes(model)))
+    return Inspection(nodes, fuse_model(model))

@@ -1,0 +1,1 @@
+"""Finding sites, and reading their weights and attributes off the symbolic values."""

@@ -1,0 +1,58 @@
+"""The legacy exporter writes `squeeze` as an If on the axis's size. Where that size is known, the If is a reshape."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from mhc_graph_ops.fusion.symbolic.facts import Facts
+from mhc_graph_ops.graph.traversal import all_nodes, subgraphs
+
+__all__ = ["decided_branches"]
+
+
+@contextlib.contextmanager
+def decided_branches(facts: Facts) -> Iterator[None]:
+    """Shows each such If as a Squeeze for a while. Those that fusion does not remove are then as they were."""
+    with contextlib.ExitStack() as stack:
+        for node in [node for node in all_nodes(facts.model) if _is_decided_squeeze(node, facts)]:
+            stack.enter_context(_as_squeeze(node))
+        yield
+
+
+def _branch_results(node: ir.Node) -> list[ir.Node]:
+    return [step for branch in subgraphs(node) for step in branch if step.op_type != "Constant"]
+
+
+def _is_decided_squeeze(node: ir.Node, facts: Facts) -> bool:
+    if node.op_type != "If" or node.inputs[0] is None or facts.shapes.integers(node.inputs[0]) is None:
+        return False
+    steps = _branch_results(node)
+    return (
+        [list(branch.outputs) for branch in subgraphs(node)] == [list(step.outputs) for step in steps]
+        and all(step.op_type in ("Identity", "Squeeze") and not step.domain for step in steps)
+        and len({step.inputs[0] for step in steps}) == 1
+    )
+
+
+@contextlib.contextmanager
+def _as_squeeze(node: ir.Node) -> Iterator[None]:
+    steps, branches, condition = _branch_results(node), dict(node.attributes), node.inputs[0]
+    node.op_type = "Squeeze"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(0, steps[0].inputs[0])
+    node.replace_input_with(1, condition)
+    for step in steps:
+        step.replace_input_with(0, None)
+    try:
+        yield
+    finally:
+        for step in steps:
+            step.replace_input_with(0, node.inputs[0])
+        node.op_type = "If"
+        node.attributes.update(branches)
+        node.replace_input_with(0, node.inputs[1])
+        node.resize_inputs(1)

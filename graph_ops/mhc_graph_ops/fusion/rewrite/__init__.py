@@ -1,0 +1,1 @@
+"""Checking a recognised site numerically, and putting the fused node in its place."""

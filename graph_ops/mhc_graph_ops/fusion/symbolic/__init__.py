@@ -1,0 +1,1 @@
+"""Symbolic execution: what each value of a site is, for one token."""

@@ -1,0 +1,148 @@
+"""Loads a model, leaving external weights on disk, or says in one error what is wrong with it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from mhc_graph_ops.errors import MhcError, first_line
+from mhc_graph_ops.graph.traversal import all_tensors
+from mhc_graph_ops.io.structure import check_structure, has_only_valid_text
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
+
+__all__ = ["MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load"]
+
+PathLike = str | os.PathLike[str]
+ModelSource = PathLike | bytes | onnx.ModelProto
+
+MAX_PROTO_BYTES = 2**31 - 1
+
+_LOADED_FROM = "mhc.data_files"
+_EXPORT_IT = "Export the model to ONNX first, with `mhc-onnx export` or `mhc_onnx.torch.export`."
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    _LFS_POINTER: "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.",
+    b"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint. {_EXPORT_IT}",
+    **{bytes([0x80, protocol]): f"is a pickle, such as a PyTorch checkpoint. {_EXPORT_IT}" for protocol in range(2, 6)},
+}
+
+
+def load(source: ModelSource) -> ir.Model:
+    """Reads a path, serialised bytes or a proto. The result is sorted, and its mHC nodes follow their schema."""
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    name = "The model" if path is None else f"'{path}'"
+    if isinstance(source, onnx.ModelProto):
+        proto = source
+    else:
+        proto = _parse(source if isinstance(source, bytes) else _read(Path(source)), name)
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise MhcError(f"{name} is cut off or is not an ONNX model. Download or export it again.")
+    if not has_only_valid_text(proto):
+        raise MhcError(f"{name} is damaged: it has a name that is not UTF-8. Download or export it again.")
+    try:
+        model = ir.serde.deserialize_model(proto)
+        _type_function_inputs(model, proto)
+    except (ir.serde.SerdeError, KeyError, ValueError) as error:
+        raise MhcError(f"{name} is malformed: {first_line(_root_cause(error))}. Export it again.") from error
+    for imports in _opset_imports(model):
+        if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
+            imports.setdefault("", imports.pop("ai.onnx"))
+    check_structure(model, name)
+    _check_operators(model, name)
+    for tensor in all_tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _attach_data_file(tensor, path)
+    model.meta[_LOADED_FROM] = data_files(model)
+    return model
+
+
+def data_files(model: ir.Model) -> set[Path]:
+    """The files that hold the model's weights, or held them when it was loaded."""
+    paths = {tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}
+    return {Path(path).resolve() for path in paths} | model.meta.get(_LOADED_FROM, set())
+
+
+def _type_function_inputs(model: ir.Model, proto: onnx.ModelProto) -> None:
+    """onnx-ir drops the value_info of a function's inputs."""
+    for function in proto.functions:
+        inputs = {
+            value.name: value for value in model.functions[function.domain, function.name, function.overload].inputs
+        }
+        for info in function.value_info:
+            if info.name in inputs:
+                ir.serde.deserialize_value_info_proto(info, inputs[info.name])
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise MhcError(f"'{path}' is a folder. Name the .onnx file, or make one with `mhc-onnx export`.")
+        if path.stat().st_size > MAX_PROTO_BYTES or not path.is_file():
+            raise MhcError(f"'{path}' cannot be an ONNX model, which is a regular file under 2 GiB. {_EXPORT_IT}")
+        return path.read_bytes()
+    except OSError as error:
+        raise MhcError(f"Cannot read '{path}': {error.strerror}. Check the path and its permissions.") from error
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise MhcError(f"{name} is empty. Download or export it again.")
+    if data[8:10] == b'{"':
+        raise MhcError(f"{name} is a safetensors checkpoint. {_EXPORT_IT}")
+    for magic, explanation in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise MhcError(f"{name} {explanation}")
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError as error:
+        raise MhcError(
+            f"{name} is cut off, is nested too deeply to parse, or is not an ONNX model. Download or export it again."
+        ) from error
+
+
+def _opset_imports(model: ir.Model) -> list[dict[str, int]]:
+    return [model.opset_imports, *(function.opset_imports for function in model.functions.values())]
+
+
+def _check_operators(model: ir.Model, name: str) -> None:
+    nodes = mhc_nodes(model)
+    versions = {imports[schema.DOMAIN] for imports in _opset_imports(model) if schema.DOMAIN in imports}
+    for version in versions - {schema.VERSION}:
+        remedy = "Upgrade mhc-onnx." if version > schema.VERSION else "Export it again."
+        raise MhcError(f"{name} uses {schema.DOMAIN} version {version}; this release reads {schema.VERSION}. {remedy}")
+    if nodes and not versions:
+        raise MhcError(
+            f"{name} has {schema.DOMAIN} nodes but no opset import for them. Import version {schema.VERSION}."
+        )
+    for node in nodes:
+        check_node(node)
+
+
+def _attach_data_file(tensor: ir.ExternalTensor, model_path: Path | None) -> None:
+    where = f"Weight '{tensor.name}' is stored in '{tensor.location}'"
+    if model_path is None:
+        raise MhcError(f"{where}, which cannot be found from bytes or a proto. Pass the model's path instead.")
+    folder = model_path.parent.resolve()
+    location = os.fspath(tensor.location)
+    file = Path(os.path.realpath(folder / location.replace("\0", "")))
+    if Path(location).is_absolute() or "\0" in location or not file.is_relative_to(folder):
+        raise MhcError(f"{where}, which leaves the model's folder. Put the file itself, not a link, beside the model.")
+    if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        raise MhcError(f"{where}, which is missing. Put that file beside '{model_path}'.")
+    status, offset = file.stat(), tensor.offset or 0
+    if status.st_nlink > 1:
+        raise MhcError(f"{where}, a hard link, which onnx refuses to read. Replace it with a copy.")
+    if offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
+        raise MhcError(f"{where} with an offset or length that does not fit its shape. Export the model again.")
+    if offset + tensor.nbytes > status.st_size:
+        raise MhcError(f"{where}, which is cut off or is a Git LFS pointer. Download it again, or run `git lfs pull`.")
+    tensor.base_dir = folder

@@ -1,0 +1,169 @@
+"""Atomic writing: a kill or a full disk leaves the input and any earlier output whole."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from mhc_graph_ops.errors import MhcError, first_line
+from mhc_graph_ops.graph.traversal import all_tensors
+from mhc_graph_ops.io.loading import MAX_PROTO_BYTES, PathLike, data_files, load
+from mhc_graph_ops.progress import progress
+
+__all__ = ["CheckerError", "atomic_output", "save", "scratch_beside"]
+
+# Leaves room under protobuf's 2 GiB for the graph itself.
+_MAX_EMBEDDED_BYTES = 3 * 2**29
+# Shape inference reads small tensors, and only finds them inside the .onnx.
+_MIN_EXTERNAL_BYTES = 1024
+
+
+class CheckerError(MhcError):
+    """`onnx.checker` rejected a model, so it was not written."""
+
+
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MhcError(
+            f"Cannot write '{target}': {error.strerror or first_line(error)}. "
+            "Choose an existing folder that you can write to and that has room."
+        ) from error
+
+
+@contextlib.contextmanager
+def scratch_beside(path: PathLike) -> Iterator[Path]:
+    """A private folder where `path` will be. A path that cannot be written is refused at once, before any work."""
+    target = Path(path)
+    with _writing(target):
+        if os.fspath(path).endswith("/") or (target.exists() and not target.is_file()):
+            raise MhcError(f"Cannot write '{path}': it is a folder or a special file. Name an output file.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise MhcError(f"Cannot write '{target}': it is read-only. Name another file, or change its permissions.")
+        folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent)
+    with folder as name:
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def atomic_output(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write, in a private folder beside `path`. If the block succeeds, it replaces `path`."""
+    target = Path(path)
+    with _writing(target), scratch_beside(path) as folder:
+        staged = folder / target.name
+        yield staged
+        if target.exists():
+            shutil.copymode(target, staged)
+        _move(staged, target)
+
+
+def save(
+    model: ir.Model,
+    path: PathLike,
+    *,
+    check: bool = True,
+    external_data: bool = False,
+    verify: Callable[[Path], None] | None = None,
+) -> None:
+    """Writes `model`, with its weights in a data file if asked to, if any are or were external, or if they are large.
+
+    The finished file must pass `onnx.checker` (unless `check` is off) and `verify` before it takes `path`'s place.
+    The data file gets an unused name and the .onnx moves last, so no model ever points at half-written weights.
+    """
+    target, sources = Path(path), data_files(model)
+    size = sum(tensor.nbytes for tensor in all_tensors(model))
+    with atomic_output(path) as staged:
+        if target.resolve() in sources:
+            raise MhcError(f"'{target}' holds the input model's weights. Name another output file.")
+        superseded = _own_data_files(target)
+        data_name = _unused_data_name(target) if external_data or sources or size > _MAX_EMBEDDED_BYTES else None
+        _write(model, staged, data_name, size)
+        if check:
+            _check(staged, target)
+        if verify is not None:
+            verify(staged)
+        if data_name is not None and staged.with_name(data_name).exists():
+            if target.exists():
+                shutil.copymode(target, staged.with_name(data_name))
+            _move(staged.with_name(data_name), target.with_name(data_name))
+    for file in superseded:
+        with contextlib.suppress(OSError):  # the model is written; a leftover file is only waste
+            if file.parent == target.parent.resolve() and not _is_mentioned(file):
+                file.unlink()
+
+
+def _write(model: ir.Model, path: Path, data_name: str | None, size: int) -> None:
+    with progress("Writing weights", size) as advance:
+        ir.save(
+            model,
+            path,
+            format="protobuf",
+            external_data=data_name,
+            size_threshold_bytes=_MIN_EXTERNAL_BYTES,
+            convert_attributes=True,
+            alignment=4096,  # lets runtimes map large weights instead of copying them
+            callback=lambda tensor, _: advance(tensor.nbytes),
+        )
+
+
+def _check(staged: Path, target: Path) -> None:
+    # Given a path, the checker's shape inference leaves external weights on disk.
+    try:
+        onnx.checker.check_model(staged, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CheckerError(
+            f"'{target}' was not written, as it would fail onnx.checker: {first_line(error)}."
+        ) from error
+
+
+def _move(source: Path, target: Path) -> None:
+    _sync(source)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _unused_data_name(target: Path) -> str:
+    names = itertools.chain([f"{target.name}.data"], (f"{target.name}.{i}.data" for i in itertools.count(1)))
+    return next(name for name in names if not os.path.lexists(target.with_name(name)))
+
+
+def _own_data_files(path: Path) -> set[Path]:
+    """The data files of the model at `path` that are named after it, and so are its own."""
+    if path.is_symlink() or not any(file.name.startswith(path.name) for file in path.parent.iterdir() if file != path):
+        return set()
+    try:
+        files = data_files(load(path))
+    except MhcError:
+        return set()
+    return {file for file in files if file.name.startswith(path.name)}
+
+
+def _is_mentioned(data_file: Path) -> bool:
+    """Whether a model beside `data_file` may still use it, under any name: a backup copy, say."""
+    for file in data_file.parent.iterdir():
+        if file == data_file or not file.is_file() or not 0 < file.stat().st_size <= MAX_PROTO_BYTES:
+            continue
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            starts_with_ir_version = content[0] == 0x08
+            if starts_with_ir_version and content.find(os.fsencode(data_file.name)) >= 0:
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""The `ai.mhc` operators: schema, float64 reference, function bodies and nodes."""

@@ -1,0 +1,1 @@
+"""Edits of a whole model in memory."""

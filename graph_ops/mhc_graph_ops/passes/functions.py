@@ -1,0 +1,50 @@
+"""Attaches the definitions of our nodes to a model, and inlines the model's own functions."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from mhc_graph_ops.errors import MhcError, first_line
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.definitions import detach_functions, make_function
+from mhc_graph_ops.ops.nodes import check_node, mhc_nodes, write_default_attributes
+from mhc_graph_ops.passes.opset import raise_opset
+
+__all__ = ["attach_functions", "inline_functions"]
+
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Inlines the model's own functions and drops ours, leaving our nodes whole."""
+    detach_functions(model)
+    if not model.functions:
+        return
+    try:
+        InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        cause = first_line(error.__cause__ or error)
+        raise MhcError(f"A local function cannot be inlined: {cause}. Export the model without functions.") from error
+    for node in mhc_nodes(model):
+        check_node(node)  # attributes that callers supplied are only known now
+
+
+def attach_functions(model: ir.Model) -> None:
+    """Makes the model carry the definition of each mHC operator that it uses. Call it after any optimiser."""
+    detach_functions(model)
+    nodes = mhc_nodes(model)
+    if not nodes:
+        return
+    opset = raise_opset(model)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    model.opset_imports[schema.DOMAIN] = schema.VERSION
+    for function in model.functions.values():
+        if any(node.domain == schema.DOMAIN for node in function.all_nodes()):
+            function.opset_imports[schema.DOMAIN] = schema.VERSION
+    for node in nodes:
+        node.overload = ""
+        write_default_attributes(node)
+    for name in sorted({node.op_type for node in nodes}):
+        function = make_function(schema.OPERATORS[name], opset)
+        model.functions[function.identifier()] = function
