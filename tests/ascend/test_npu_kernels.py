@@ -1,4 +1,4 @@
-"""Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for npu_kernels."""
+"""Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for kernels."""
 
 import sys
 

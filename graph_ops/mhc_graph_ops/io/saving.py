@@ -15,16 +15,32 @@ import onnx
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.graph.traversal import all_tensors
+from mhc_graph_ops.graph.traversal import all_graphs, all_tensors
 from mhc_graph_ops.io.loading import MAX_PROTO_BYTES, PathLike, data_files, load
+from mhc_graph_ops.io.streaming import disk_bytes, streamed
 from mhc_graph_ops.progress import progress
 
-__all__ = ["CheckerError", "atomic_output", "save", "scratch_beside"]
+__all__ = [
+    "ALIGNMENT",
+    "MAX_EMBEDDED_BYTES",
+    "MIN_EXTERNAL_BYTES",
+    "CheckerError",
+    "atomic_output",
+    "put_in_place",
+    "require_free_disk",
+    "run_checker",
+    "save",
+    "scratch_beside",
+    "unused_data_name",
+    "writing",
+]
 
 # Leaves room under protobuf's 2 GiB for the graph itself.
-_MAX_EMBEDDED_BYTES = 3 * 2**29
+MAX_EMBEDDED_BYTES = 3 * 2**29
 # Shape inference reads small tensors, and only finds them inside the .onnx.
-_MIN_EXTERNAL_BYTES = 1024
+MIN_EXTERNAL_BYTES = 1024
+# Lets runtimes map large weights instead of copying them.
+ALIGNMENT = 4096
 
 
 class CheckerError(MhcError):
@@ -32,7 +48,8 @@ class CheckerError(MhcError):
 
 
 @contextlib.contextmanager
-def _writing(target: Path) -> Iterator[None]:
+def writing(target: Path) -> Iterator[None]:
+    """Reports any failure of the file system as one to write `target`."""
     try:
         yield
     except OSError as error:
@@ -46,7 +63,7 @@ def _writing(target: Path) -> Iterator[None]:
 def scratch_beside(path: PathLike) -> Iterator[Path]:
     """A private folder where `path` will be. A path that cannot be written is refused at once, before any work."""
     target = Path(path)
-    with _writing(target):
+    with writing(target):
         if os.fspath(path).endswith("/") or (target.exists() and not target.is_file()):
             raise MhcError(f"Cannot write '{path}': it is a folder or a special file. Name an output file.")
         if target.exists() and not os.access(target, os.W_OK):
@@ -60,7 +77,7 @@ def scratch_beside(path: PathLike) -> Iterator[Path]:
 def atomic_output(path: PathLike) -> Iterator[Path]:
     """Yields a path to write, in a private folder beside `path`. If the block succeeds, it replaces `path`."""
     target = Path(path)
-    with _writing(target), scratch_beside(path) as folder:
+    with writing(target), scratch_beside(path) as folder:
         staged = folder / target.name
         yield staged
         if target.exists():
@@ -81,22 +98,42 @@ def save(
     The finished file must pass `onnx.checker` (unless `check` is off) and `verify` before it takes `path`'s place.
     The data file gets an unused name and the .onnx moves last, so no model ever points at half-written weights.
     """
-    target, sources = Path(path), data_files(model)
+    target = Path(path)
+    sources = data_files(model)
+    if target.resolve() in sources:
+        raise MhcError(f"'{target}' holds the input model's weights. Name another output file.")
     size = sum(tensor.nbytes for tensor in all_tensors(model))
-    with atomic_output(path) as staged:
-        if target.resolve() in sources:
-            raise MhcError(f"'{target}' holds the input model's weights. Name another output file.")
-        superseded = _own_data_files(target)
-        data_name = _unused_data_name(target) if external_data or sources or size > _MAX_EMBEDDED_BYTES else None
+    with writing(target), scratch_beside(path) as folder:
+        require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))
+        staged = folder / target.name
+        data_name = unused_data_name(target) if external_data or sources or size > MAX_EMBEDDED_BYTES else None
         _write(model, staged, data_name, size)
         if check:
-            _check(staged, target)
+            run_checker(staged, target)
         if verify is not None:
             verify(staged)
-        if data_name is not None and staged.with_name(data_name).exists():
-            if target.exists():
-                shutil.copymode(target, staged.with_name(data_name))
-            _move(staged.with_name(data_name), target.with_name(data_name))
+        put_in_place(staged, data_name, target)
+
+
+def require_free_disk(target: Path, needed: int) -> None:
+    free = shutil.disk_usage(target.parent).free
+    if needed > free:
+        raise MhcError(
+            f"Writing '{target}' takes {needed / 2**30:,.1f} GiB of disk, and {free / 2**30:,.1f} GiB is free there. "
+            "Free some, or choose a folder on a larger disk."
+        )
+
+
+def put_in_place(staged: Path, data_name: str | None, target: Path) -> None:
+    """Moves a finished model, and the data file beside it, to `target`. Deletes the data of the model it replaces."""
+    superseded = _own_data_files(target)
+    moves = [(staged, target)]
+    if data_name is not None and staged.with_name(data_name).exists():
+        moves.insert(0, (staged.with_name(data_name), target.with_name(data_name)))
+    for source, destination in moves:
+        if target.exists():
+            shutil.copymode(target, source)
+        _move(source, destination)
     for file in superseded:
         with contextlib.suppress(OSError):  # the model is written; a leftover file is only waste
             if file.parent == target.parent.resolve() and not _is_mentioned(file):
@@ -104,20 +141,33 @@ def save(
 
 
 def _write(model: ir.Model, path: Path, data_name: str | None, size: int) -> None:
-    with progress("Writing weights", size) as advance:
+    with progress("Writing weights", size) as advance, _keeping_holes(model):
         ir.save(
             model,
             path,
             format="protobuf",
             external_data=data_name,
-            size_threshold_bytes=_MIN_EXTERNAL_BYTES,
+            size_threshold_bytes=MIN_EXTERNAL_BYTES,
             convert_attributes=True,
-            alignment=4096,  # lets runtimes map large weights instead of copying them
+            alignment=ALIGNMENT,
             callback=lambda tensor, _: advance(tensor.nbytes),
         )
 
 
-def _check(staged: Path, target: Path) -> None:
+@contextlib.contextmanager
+def _keeping_holes(model: ir.Model) -> Iterator[None]:
+    weights = (value for graph in all_graphs(model) for value in graph.initializers.values())
+    external = {value: value.const_value for value in weights if isinstance(value.const_value, ir.ExternalTensor)}
+    try:
+        for value, tensor in external.items():
+            value.const_value = streamed(tensor)
+        yield
+    finally:
+        for value, tensor in external.items():
+            value.const_value = tensor
+
+
+def run_checker(staged: Path, target: Path) -> None:
     # Given a path, the checker's shape inference leaves external weights on disk.
     try:
         onnx.checker.check_model(staged, full_check=True)
@@ -141,7 +191,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _unused_data_name(target: Path) -> str:
+def unused_data_name(target: Path) -> str:
     names = itertools.chain([f"{target.name}.data"], (f"{target.name}.{i}.data" for i in itertools.count(1)))
     return next(name for name in names if not os.path.lexists(target.with_name(name)))
 
