@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 
-from mhc_exporters.checkpoint.checking import check_export
+from mhc_exporters.checkpoint.whole.checking import check_export
 from mhc_onnx import Decoder, MhcError, Session
 from support.cli import mhc_onnx_command
 from support.tiny_models import REAL_MIX, build_causal_lm, example_ids

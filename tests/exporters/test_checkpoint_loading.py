@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mhc_exporters.checkpoint.loading import open_checkpoint
+from mhc_exporters.checkpoint.whole.loading import open_checkpoint
 from support.cli import mhc_onnx_command
 from support.tiny_models import build_causal_lm, build_hf, example_ids
 

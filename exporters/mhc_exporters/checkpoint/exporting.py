@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from mhc_exporters.checkpoint.checking import Check, check_export
-from mhc_exporters.checkpoint.loading import Checkpoint, available_memory, open_checkpoint
-from mhc_exporters.checkpoint.signature import trace_step
-from mhc_exporters.checkpoint.steps import step_class
+from mhc_exporters.checkpoint.whole.checking import Check, check_export
+from mhc_exporters.checkpoint.whole.loading import Checkpoint, available_memory, open_checkpoint
+from mhc_exporters.checkpoint.whole.signature import trace_step
+from mhc_exporters.checkpoint.whole.steps import step_class
 from mhc_exporters.export.exporting import finish
 from mhc_exporters.export.log_filters import quiet
 from mhc_graph_ops.errors import MhcError, first_line

@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
-from mhc_exporters.checkpoint.steps import step_class
+from mhc_exporters.checkpoint.whole.steps import step_class
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.ops import schema
 

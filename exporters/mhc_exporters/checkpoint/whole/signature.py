@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from mhc_exporters.checkpoint.steps import Step
+from mhc_exporters.checkpoint.whole.steps import Step
 from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["trace_step"]

@@ -1,0 +1,1 @@
+"""Exporting a model of any other family, which is loaded and traced whole."""
