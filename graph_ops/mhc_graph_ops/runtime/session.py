@@ -46,6 +46,7 @@ class Session:
             raise MhcError(f"This is onnxruntime {ort.__version__}, and mhc-onnx needs 1.20 or later. Upgrade it.")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise MhcError(f"threads is {threads}; it must be from 1 to {MAX_THREADS}.")
+        self.rank = 0
         self.instruction_set = instruction_set()
         self.onnxruntime_session = _open(model, _options(threads))
         # An optional input may be left out.
@@ -58,6 +59,13 @@ class Session:
 
     def get_outputs(self) -> list[ort.NodeArg]:
         return self.onnxruntime_session.get_outputs()
+
+    def get_overridable_initializers(self) -> list[ort.NodeArg]:
+        """The inputs that have a default, and so may be left out of the feeds."""
+        return self.onnxruntime_session.get_overridable_initializers()
+
+    def get_modelmeta(self) -> ort.ModelMetadata:
+        return self.onnxruntime_session.get_modelmeta()
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """As onnxruntime's `run`; None asks for every output. bfloat16 arrays are those of ml_dtypes."""
