@@ -1,0 +1,90 @@
+"""The folder that holds a model's tokenizer, chat template and generation config."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io.saving import writing
+
+__all__ = ["remove_text_folder", "replacing_text_folder", "text_folder"]
+
+# Tells a folder that is as we wrote it from one that its user has made, edited or added to.
+_CHECKSUMS = ".checksums.json"
+
+_logger = logging.getLogger(__name__)
+
+
+def text_folder(model: PathLike) -> Path:
+    """`OUT.onnx.tokenizer` beside a file, and `DIR/tokenizer` for a folder of stages. It need not exist."""
+    path = Path(model)
+    return path / "tokenizer" if path.is_dir() else path.with_name(f"{path.name}.tokenizer")
+
+
+@contextlib.contextmanager
+def replacing_text_folder(model: PathLike) -> Iterator[Path]:
+    """Yields an empty folder, which becomes the model's if the block succeeds and leaves files in it.
+
+    The earlier folder goes first. Whatever fails afterwards, the model has its own tokenizer or none.
+    """
+    target = text_folder(model)
+    remove_text_folder(model)
+    with writing(target), _scratch_beside(target) as staged:
+        staged.mkdir()
+        yield staged
+        if checksums := _checksums(staged):
+            (staged / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+            staged.rename(target)
+
+
+def remove_text_folder(model: PathLike) -> None:
+    """Deletes the folder if it is as we wrote it. Anything else of that name is the user's, and is only renamed."""
+    target = text_folder(model)
+    with writing(target):
+        if not _is_taken(target):
+            return
+        if _is_as_written(target):
+            with _scratch_beside(target) as doomed:
+                target.rename(doomed)
+            return
+        names = (target.with_name(f"{target.name}.old{number}") for number in itertools.count(1))
+        aside = target.rename(next(name for name in names if not _is_taken(name)))
+    _logger.warning("%r had files of your own, so it is now %r.", str(target), aside.name)
+
+
+@contextlib.contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """An unused path on the same disk. Whatever is left there is deleted."""
+    with tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent) as folder:
+        yield Path(folder, target.name)
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def _is_as_written(folder: Path) -> bool:
+    try:
+        return not folder.is_symlink() and json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """By relative path. A link or a subfolder is listed too, with no checksum."""
+    entries = sorted(path for path in folder.rglob("*") if path != folder / _CHECKSUMS)
+    return {str(path.relative_to(folder)): _checksum(path) for path in entries}
+
+
+def _checksum(path: Path) -> str:
+    if path.is_symlink() or not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
