@@ -1,6 +1,7 @@
 """Manifold-constrained hyper-connections (mHC) as fused ONNX nodes. Importing this imports no torch."""
 
 from mhc_graph_ops.commands.convert import fuse, lower
+from mhc_graph_ops.commands.generate import GenerateReport, generate
 from mhc_graph_ops.compare import compare
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.runtime.decoder import Decoder
@@ -9,11 +10,13 @@ from mhc_graph_ops.runtime.session import Session
 
 __all__ = [
     "Decoder",
+    "GenerateReport",
     "MhcError",
     "Session",
     "available_instruction_sets",
     "compare",
     "fuse",
+    "generate",
     "get_library_path",
     "instruction_set",
     "lower",

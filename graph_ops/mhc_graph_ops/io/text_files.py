@@ -10,11 +10,13 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.io.loading import PathLike
 from mhc_graph_ops.io.saving import writing
 
-__all__ = ["remove_text_folder", "replacing_text_folder", "text_folder"]
+__all__ = ["read_settings", "read_text", "remove_text_folder", "replacing_text_folder", "text_folder"]
 
 # Tells a folder that is as we wrote it from one that its user has made, edited or added to.
 _CHECKSUMS = ".checksums.json"
@@ -26,6 +28,27 @@ def text_folder(model: PathLike) -> Path:
     """`OUT.onnx.tokenizer` beside a file, and `DIR/tokenizer` for a folder of stages. It need not exist."""
     path = Path(model)
     return path / "tokenizer" if path.is_dir() else path.with_name(f"{path.name}.tokenizer")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise MhcError(f"Cannot read '{path}': {first_line(error)}. It must be a readable file in UTF-8.") from error
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The entries of a JSON object, but for those that are null. A file that does not exist has none."""
+    if not _is_taken(path):
+        return {}
+    text = read_text(path)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise MhcError(f"'{path}' is not valid JSON: {first_line(error)}. Correct it.") from error
+    if not isinstance(settings, dict):
+        raise MhcError(f"'{path}' does not hold a JSON object. Correct it.")
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 @contextlib.contextmanager
