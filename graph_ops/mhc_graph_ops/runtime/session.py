@@ -16,11 +16,14 @@ import onnxruntime as ort
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io import ModelSource, load, save
+from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
 from mhc_graph_ops.passes.widening import widen
 from mhc_graph_ops.runtime.bfloat16 import run_with_bfloat16
+from mhc_graph_ops.runtime.distributed import DistributedPipeline, is_one_of_several_ranks
 from mhc_graph_ops.runtime.library import get_library_path, instruction_set
+from mhc_graph_ops.runtime.stages import Pipeline, Runner, Signature, require_inputs
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
 
@@ -39,44 +42,90 @@ class Session:
     """Runs a model on CPU, with its mHC nodes on our kernels. Several threads may call `run` at once.
 
     `model` is a path, serialised bytes or a proto, and is never changed. `threads` defaults to one per core.
+
+    The path may be a folder from `split`. Under torchrun each rank then holds one stage, and lists only the caches of
+    that stage. With `distributed=False`, each rank holds all the stages, as a lone process does.
     """
 
-    def __init__(self, model: ModelSource | ir.Model, *, threads: int | None = None) -> None:
+    def __init__(
+        self, model: ModelSource | ir.Model | Stages, *, threads: int | None = None, distributed: bool = True
+    ) -> None:
         if _runtime_version() < _OLDEST_RUNTIME:
             raise MhcError(f"This is onnxruntime {ort.__version__}, and mhc-onnx needs 1.20 or later. Upgrade it.")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise MhcError(f"threads is {threads}; it must be from 1 to {MAX_THREADS}.")
-        self.rank = 0
         self.instruction_set = instruction_set()
-        self.onnxruntime_session = _open(model, _options(threads))
-        # An optional input may be left out.
-        self._input_names = {value.name for value in self.get_inputs() if not value.type.startswith("optional")}
+        self._runner = _runner(read_stages(model) if is_staged(model) else model, threads, distributed)
+        self.rank = self._runner.rank if isinstance(self._runner, DistributedPipeline) else 0
+
+    @property
+    def onnxruntime_session(self) -> ort.InferenceSession:
+        if not isinstance(self._runner, _OneFile):
+            raise MhcError("A folder of stages has no single onnxruntime session. Open the file of one stage.")
+        return self._runner.session
+
+    def get_inputs(self) -> list[ort.NodeArg]:
+        return self._runner.get_inputs()
+
+    def get_outputs(self) -> list[ort.NodeArg]:
+        return self._runner.get_outputs()
+
+    def get_overridable_initializers(self) -> list[ort.NodeArg]:
+        """The inputs that have a default, and so may be left out of the feeds."""
+        return self._runner.get_overridable_initializers()
+
+    def get_modelmeta(self) -> ort.ModelMetadata:
+        return self._runner.get_modelmeta()
+
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        """As onnxruntime's `run`; None asks for every output. bfloat16 arrays are those of ml_dtypes."""
+        return self._runner.run(output_names, feeds)
+
+
+def _runner(model: ModelSource | ir.Model | Stages, threads: int | None, distributed: bool) -> Runner:
+    if not isinstance(model, Stages):
+        return _OneFile(model, _options(threads))
+
+    def open_stage(stage: Path | ir.Model) -> Runner:
+        options = _options(threads)
+        # Each stage has threads of its own, which would otherwise spin on the cores that the next stage needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return _OneFile(stage, options)
+
+    if distributed and is_one_of_several_ranks():
+        return DistributedPipeline(model, open_stage)
+    return Pipeline(model, open_stage)
+
+
+class _OneFile:
+    """A whole model, or one stage."""
+
+    def __init__(self, model: ModelSource | ir.Model, options: ort.SessionOptions) -> None:
+        self.session = _open(model, options)
+        self._inputs = Signature.of(self).inputs
         self._output_names = [output.name for output in self.get_outputs()]
         self._returns_bfloat16 = any(output.type == "tensor(bfloat16)" for output in self.get_outputs())
 
     def get_inputs(self) -> list[ort.NodeArg]:
-        return self.onnxruntime_session.get_inputs()
+        return self.session.get_inputs()
 
     def get_outputs(self) -> list[ort.NodeArg]:
-        return self.onnxruntime_session.get_outputs()
+        return self.session.get_outputs()
 
     def get_overridable_initializers(self) -> list[ort.NodeArg]:
-        """The inputs that have a default, and so may be left out of the feeds."""
-        return self.onnxruntime_session.get_overridable_initializers()
+        return self.session.get_overridable_initializers()
 
     def get_modelmeta(self) -> ort.ModelMetadata:
-        return self.onnxruntime_session.get_modelmeta()
+        return self.session.get_modelmeta()
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        """As onnxruntime's `run`; None asks for every output. bfloat16 arrays are those of ml_dtypes."""
-        if missing := self._input_names.difference(feeds):
-            raise MhcError(f"These inputs are missing: {', '.join(sorted(missing))}. Add them to the feeds.")
+        require_inputs(self._inputs, feeds)
         names = list(output_names) if output_names else self._output_names
         feeds = {name: _dense(feed) for name, feed in feeds.items()}
         try:
             if not self._returns_bfloat16 and not any(map(_is_bfloat16, feeds.values())):
-                return self.onnxruntime_session.run(names, feeds)
-            return run_with_bfloat16(self.onnxruntime_session, names, feeds)
+                return self.session.run(names, feeds)
+            return run_with_bfloat16(self.session, names, feeds)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise MhcError(f"The model failed to run: {_gist(error)}. Check the inputs' types and shapes.") from error
 
