@@ -2,6 +2,7 @@
 
 from mhc_graph_ops.commands.convert import fuse, lower
 from mhc_graph_ops.commands.generate import GenerateReport, generate
+from mhc_graph_ops.commands.split import SplitReport, split
 from mhc_graph_ops.compare import compare
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.runtime.decoder import Decoder
@@ -13,6 +14,7 @@ __all__ = [
     "GenerateReport",
     "MhcError",
     "Session",
+    "SplitReport",
     "available_instruction_sets",
     "compare",
     "fuse",
@@ -20,4 +22,5 @@ __all__ = [
     "get_library_path",
     "instruction_set",
     "lower",
+    "split",
 ]

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from mhc_graph_ops.errors import MhcError
-from mhc_onnx.cli import ascend, compare, convert, export, generate, inspect, run
+from mhc_onnx.cli import ascend, compare, convert, export, generate, inspect, run, split
 from mhc_onnx.cli.output import print_error
 
 __all__ = ["main"]
 
-_COMMANDS = (export, convert, inspect, run, generate, compare, ascend)
+_COMMANDS = (export, convert, split, inspect, run, generate, compare, ascend)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from mhc_onnx.cli.output import print_json, print_line, print_table
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "compare", run, "compare two models, or one with outputs saved from an NPU")
-    parser.add_argument("a", metavar="A.onnx", help="the reference")
+    parser.add_argument("a", metavar="A.onnx", help="the reference; either model may be a folder of stages")
     parser.add_argument("b", metavar="B.onnx", nargs="?")
     parser.add_argument("--against", metavar="DIR", help="saved outputs (.npy, raw .bin or one .npz) in place of B")
     add_input_options(parser)

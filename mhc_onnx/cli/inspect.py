@@ -12,7 +12,7 @@ from mhc_onnx.cli.output import print_json, print_line, print_table
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "inspect", run, "show a model's mHC nodes, and what fuse would do")
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder of stages")
 
 
 def _ports(ports: list[PortSummary]) -> list[str]:

@@ -11,7 +11,7 @@ from mhc_onnx.cli.output import print_json, print_line, print_table
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "run", _run, "run a model on CPU")
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder of stages")
     add_input_options(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="save the outputs in this .npz or folder")
     parser.add_argument("--save-inputs", metavar="PATH", help="save the inputs in this .npz or folder")
@@ -33,6 +33,8 @@ def _run(args: argparse.Namespace) -> int:
         seed=args.seed,
         threads=args.threads,
     )
+    if report.rank != 0:
+        return 0
     if args.json:
         print_json(report)
         return 0

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.fusion import Finding, fuse_model
-from mhc_graph_ops.io import ModelSource, load
+from mhc_graph_ops.io import ModelSource
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes, shape_of, type_of
+from mhc_graph_ops.passes.splitting import load_whole
 
 __all__ = ["Inspection", "NodeSummary", "PortSummary", "inspect"]
 
@@ -61,6 +62,6 @@ def _summarise_node(node: ir.Node) -> NodeSummary:
 
 
 def inspect(source: ModelSource) -> Inspection:
-    model = load(source)
+    model = load_whole(source)
     nodes = list(map(_summarise_node, mhc_nodes(model)))
     return Inspection(nodes, fuse_model(model))

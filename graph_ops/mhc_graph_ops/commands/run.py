@@ -12,8 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.graph.traversal import all_tensors
-from mhc_graph_ops.io import PathLike, load
+from mhc_graph_ops.io import PathLike
+from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import save_arrays
+from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.inputs import Inputs, Shapes, input_files, make_inputs, read_inputs
 from mhc_graph_ops.runtime.session import Session
@@ -40,11 +42,15 @@ class RunReport:
     files: dict[str, Path]  # where each output went
     instruction_set: str
     seconds: float
+    rank: int  # under torchrun, only rank 0 has the outputs
 
 
 def model_files(path: PathLike, model: ir.Model) -> list[PathLike]:
-    """The model's own file and those of its weights."""
-    return [path, *{tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}]
+    """The model's own files and those of its weights."""
+    own = [path]
+    if is_staged(path):
+        own = [Path(path, MANIFEST), *(stage for stage in read_stages(path).models if isinstance(stage, Path))]
+    return [*own, *{tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}]
 
 
 def run(
@@ -57,15 +63,22 @@ def run(
     seed: int = 0,
     threads: int | None = None,
 ) -> RunReport:
-    """`inputs` are as `read_inputs` takes them; `output` and `save_inputs` are each an .npz or a folder."""
-    feeds, keep = _prepare(path, inputs, input_shapes, seed)
+    """`inputs` are as `read_inputs` takes them; `output` and `save_inputs` are each an .npz or a folder.
+
+    For a folder of stages under torchrun, rank 0 collects the outputs, every cache included, and alone saves them.
+    """
+    feeds, names, keep = _prepare(path, inputs, input_shapes, seed)
     with progress("Loading the model"):
         session = Session(path, threads=threads)
+    if session.rank != 0:
+        names = []
+        output = None
+        save_inputs = None
     with progress("Running"):
         start = time.perf_counter()
-        results = session.run(None, feeds.arrays)
+        results = session.run(names, feeds.arrays)
         seconds = time.perf_counter() - start
-    outputs = dict(zip((value.name for value in session.get_outputs()), results, strict=True))
+    outputs = dict(zip(names, results, strict=True)) if names else {}
     if save_inputs is not None:
         keep += save_arrays(feeds.arrays, save_inputs, keep=keep).values()
     return RunReport(
@@ -76,14 +89,18 @@ def run(
         files={} if output is None else save_arrays(outputs, output, keep=keep),
         instruction_set=session.instruction_set,
         seconds=seconds,
+        rank=session.rank,
     )
 
 
-def _prepare(path: PathLike, sources: Sequence[str], shapes: Shapes | None, seed: int) -> tuple[Inputs, list[PathLike]]:
-    """The feeds, and the files that must not be overwritten."""
-    model = load(path)
+def _prepare(
+    path: PathLike, sources: Sequence[str], shapes: Shapes | None, seed: int
+) -> tuple[Inputs, list[str], list[PathLike]]:
+    """The feeds, the names of the outputs, and the files that must not be overwritten."""
+    model = load_whole(path)
     feeds = make_inputs(model, read_inputs(model, sources), shapes, seed)
-    return feeds, [*model_files(path, model), *input_files(sources)]
+    names = [value.name or "" for value in model.graph.outputs]
+    return feeds, names, [*model_files(path, model), *input_files(sources)]
 
 
 def _summarise(name: str, array: Any) -> ArraySummary:

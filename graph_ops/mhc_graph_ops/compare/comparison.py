@@ -16,10 +16,12 @@ from mhc_graph_ops.compare.sites import Port, Site, counterparts, find_sites
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_nodes
 from mhc_graph_ops.io import ModelSource, PathLike, load
+from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import is_float
 from mhc_graph_ops.ops.nodes import attributes_of, type_of
 from mhc_graph_ops.ops.schema import DOMAIN
 from mhc_graph_ops.passes.functions import inline_functions
+from mhc_graph_ops.passes.splitting import join_stages
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.inputs import Inputs, Shapes, make_inputs, read_inputs, required_inputs
 from mhc_graph_ops.runtime.session import Session
@@ -27,6 +29,9 @@ from mhc_graph_ops.runtime.session import Session
 __all__ = ["Comparison", "compare"]
 
 Arrays = dict[str, np.ndarray]
+
+# On a model that was joined from stages, those stages. They are what runs.
+_STAGES = "mhc.stages"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +62,12 @@ def compare(
 ) -> Comparison:
     """Compares model `a`, the reference, with model `b` or with the outputs saved in `against`.
 
-    `inputs` are arrays by name, or files as the command takes them; the others are generated.
+    `inputs` are arrays by name, or files as the command takes them; the others are generated. A model may be a
+    folder of stages, which all run in this process.
     """
     if (b is None) == (against is None):
         raise MhcError("Give either a second model or the saved outputs to compare against, and not both.")
-    models = [load(source) for source in (a, b) if source is not None]
-    for model in models:
-        inline_functions(model)  # so that the sites inside them can be watched
+    models = [_load(source) for source in (a, b) if source is not None]
     tolerance = Tolerance(max(DEFAULT_TOLERANCES[_narrowest_type(model)] for model in models), atol, rtol)
     files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     given = files if isinstance(files, Mapping) else read_inputs(models[0], map(str, files))
@@ -77,6 +81,17 @@ def compare(
     # An output that the other run did not leave is a sign that it broke.
     is_whole = not any(ours[name].size for name in report.skipped if name in ours)
     return dataclasses.replace(report, passed=report.passed and is_whole)
+
+
+def _load(source: ModelSource) -> ir.Model:
+    if is_staged(source):
+        stages = read_stages(source)
+        model = join_stages(stages)
+        model.meta[_STAGES] = stages
+        return model
+    model = load(source)
+    inline_functions(model)  # so that the sites inside them can be watched
+    return model
 
 
 def _narrowest_type(model: ir.Model) -> str:
@@ -94,9 +109,23 @@ def _run(model: ir.Model, feeds: Arrays, watched: Iterable[ir.Value], threads: i
     for value in watched:
         if not value.is_graph_output():
             model.graph.outputs.append(value)
+    names = _output_names(model)
     with progress("Running"):
-        results = zip(_output_names(model), Session(model, threads=threads).run(None, feeds), strict=True)
+        source = _returning(model.meta[_STAGES], names) if _STAGES in model.meta else model
+        results = zip(names, Session(source, threads=threads, distributed=False).run(None, feeds), strict=True)
     return {name: array for name, array in results if isinstance(array, np.ndarray) and not array.dtype.hasobject}
+
+
+def _returning(stages: Stages, names: list[str]) -> Stages:
+    """The stages with `names` as their outputs. Each new one comes from the first stage that has the value."""
+    models = stages.load()
+    missing = set(names).difference(*map(_output_names, models))
+    for model in models:
+        for name, value in ir.convenience.create_value_mapping(model.graph, include_subgraphs=False).items():
+            if name in missing:
+                missing.remove(name)
+                model.graph.outputs.append(value)
+    return Stages(stages.inputs, names, models)
 
 
 def _judge(names: Sequence[str], ours: Arrays, theirs: Arrays, feeds: Inputs, tolerance: Tolerance) -> Comparison:
