@@ -164,6 +164,10 @@ class DistributedPipeline:
                     values |= self._run_stage(index, names, values, requests)
             return [values[name] for name in requests[self.rank].outputs]
 
+    def broadcast(self, value: T) -> T:
+        with self._lock:
+            return self._ranks.scatter(0, lambda: [value] * self._ranks.count)
+
     def _request(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> _Request:
         outputs = list(output_names or (value.name for value in self.get_outputs()))
         require_inputs(self.get_inputs(), feeds)

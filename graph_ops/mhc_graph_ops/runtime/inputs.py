@@ -23,7 +23,7 @@ MAX_GENERATED_BYTES = 4 * 2**30
 DEFAULT_BATCH = 1
 DEFAULT_LENGTH = 16
 
-_TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "input_streams")
 _KEEP_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 Shapes = Mapping[str, Sequence[int]]
@@ -56,11 +56,12 @@ def read_inputs(model: ir.Model, sources: Iterable[str]) -> dict[str, np.ndarray
 
     For a model with one input, an .npy may have any name.
     """
-    names = list(required_inputs(model))
+    names = [value.name or "" for value in model.graph.inputs]
+    required = list(required_inputs(model))
     arrays: dict[str, np.ndarray] = {}
     for name, path in map(_split, sources):
         if name is None and path.suffix == ".npy":
-            name = names[0] if len(names) == 1 else path.stem
+            name = required[0] if len(required) == 1 and path.stem not in names else path.stem
         found = read_named(path, names) if name is None else {name: read_npy(path)}
         if not found:
             raise MhcError(f"'{path}' holds no arrays. Name an .npz, an .npy, or a folder of .npy files.")
@@ -81,6 +82,8 @@ def make_inputs(
         raise MhcError(f"The seed is {seed}; it must not be negative.")
     for name in sorted({*given, *shapes} - set(values)):
         raise MhcError(f"The model has no input '{name}'. Its inputs are: {', '.join(required_inputs(model))}.")
+    for name in sorted(set(shapes).difference(given, required_inputs(model))):
+        raise MhcError(f"Input '{name}' has a default, and is not generated. Give its values, or leave out its shape.")
     for name in set(given) & set(shapes):
         if tuple(shapes[name]) != np.shape(given[name]):
             raise MhcError(

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,8 @@ from mhc_graph_ops.runtime.library import get_library_path, instruction_set
 from mhc_graph_ops.runtime.stages import Pipeline, Runner, Signature, require_inputs
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
+
+T = TypeVar("T")
 
 MAX_THREADS = 1024
 
@@ -80,6 +82,10 @@ class Session:
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """As onnxruntime's `run`; None asks for every output. bfloat16 arrays are those of ml_dtypes."""
         return self._runner.run(output_names, feeds)
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's `value`, such as a seed, where several ranks run the stages together. Otherwise `value` itself."""
+        return self._runner.broadcast(value) if isinstance(self._runner, DistributedPipeline) else value
 
 
 def _runner(model: ModelSource | ir.Model | Stages, threads: int | None, distributed: bool) -> Runner:
