@@ -21,6 +21,7 @@ from mhc_graph_ops.fusion import fold_weights
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.io import PathLike, load
 from mhc_graph_ops.ops.nodes import mhc_nodes
+from mhc_graph_ops.passes.experts import expand_experts
 from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.lowering import lower_nodes
 from mhc_graph_ops.passes.opset import raise_opset
@@ -115,6 +116,7 @@ def write(model: ir.Model, output: PathLike, options: Options) -> None:
 
 def _normalise(model: ir.Model) -> list[str]:
     inline_functions(model)  # GE ignores them
+    expand_experts(model)
     RemoveInitializersFromInputsPass()(model)  # GE takes such an input for a constant
     RemoveUnusedNodesPass()(model)
     raise_opset(model)

@@ -61,7 +61,10 @@ def fuse(
 
 
 def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> ConversionReport:
-    """Writes `source` to `target`, which may be the same file, with no `ai.mhc` nodes and no functions."""
+    """Writes `source` to `target`, which may be the same file, with no `ai.mhc` nodes and no functions.
+
+    Experts are expanded to the model's type as they are written, so the output can be several times the input's size.
+    """
 
     def convert(model: ir.Model) -> list[Finding]:
         lowering.lower_model(model)

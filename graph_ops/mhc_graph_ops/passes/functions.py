@@ -9,6 +9,7 @@ from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes, write_default_attributes
+from mhc_graph_ops.passes.experts import is_experts_function
 from mhc_graph_ops.passes.opset import raise_opset
 
 __all__ = ["attach_functions", "inline_functions"]
@@ -17,15 +18,19 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 
 
 def inline_functions(model: ir.Model) -> None:
-    """Inlines the model's own functions and drops ours, leaving our nodes whole."""
+    """Inlines the model's own functions and drops ours, leaving our nodes and the layers of experts whole."""
     detach_functions(model)
-    if not model.functions:
+    if all(map(is_experts_function, model.functions.values())):
         return
+    experts = {key: function for key, function in model.functions.items() if is_experts_function(function)}
+    for key in experts:
+        del model.functions[key]
     try:
         InlinePass()(model)
     except (ValueError, ir.passes.PassError) as error:
         cause = first_line(error.__cause__ or error)
         raise MhcError(f"A local function cannot be inlined: {cause}. Export the model without functions.") from error
+    model.functions.update(experts)
     for node in mhc_nodes(model):
         check_node(node)  # attributes that callers supplied are only known now
 

@@ -14,6 +14,7 @@ from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes
+from mhc_graph_ops.passes.experts import expand_experts
 from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.opset import raise_opset
 
@@ -21,10 +22,11 @@ __all__ = ["lower_model", "lower_nodes"]
 
 
 def lower_model(model: ir.Model) -> int:
-    """Lowers every mHC node, inlines every function, and returns the number of nodes lowered."""
+    """Lowers every mHC node, inlines every function, expands the experts, and returns the number of mHC nodes."""
     inline_functions(model)
     nodes = mhc_nodes(model)
     lower_nodes(model, nodes)
+    expand_experts(model)
     return len(nodes)
 
 

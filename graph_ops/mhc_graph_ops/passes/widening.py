@@ -4,6 +4,8 @@ onnxruntime has almost no bfloat16 arithmetic. It does widen float16 by itself, 
 neighbouring nodes. Here each standard operator computes in float32 and each of its results is rounded to the type
 that the graph gives it. The few 16-bit kernels that exist are passed over too, since which exist depends on the
 release and the CPU.
+
+Layers of experts are left whole: each is written in float32, between two Casts, and widens its own weights.
 """
 
 from __future__ import annotations
@@ -67,7 +69,7 @@ def _may_hold_narrow_values(model: ir.Model) -> bool:
 
 
 def _infer_types(model: ir.Model) -> None:
-    if all(value.type is not None for node in all_nodes(model) for value in node.outputs if value.name):
+    if all(value.type is not None for node in model.graph.all_nodes() for value in node.outputs if value.name):
         return
     if model.opset_imports.get("", 0) >= MIN_OPSET:
         attach_functions(model)  # they carry types through our nodes

@@ -25,5 +25,11 @@ class ExpertWeights:
     limit: float
 
     @property
+    def sizes(self) -> tuple[int, int, int]:
+        """E, I and D."""
+        inner, hidden = self.gate[0].shape
+        return len(self.gate), inner, hidden
+
+    @property
     def matrices(self) -> list[StoredTensor]:
         return [*self.gate, *self.up, *self.down]
