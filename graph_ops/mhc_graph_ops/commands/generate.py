@@ -126,7 +126,7 @@ class _TokenChooser:
         self._decoder = Decoder(session)
         _require_known_tokens(session, prompt)
         self._sampling = sampling
-        self.seed = secrets.randbits(32) if seed is None else seed
+        self.seed = session.broadcast(secrets.randbits(32) if seed is None else seed)
         self._random = np.random.default_rng(self.seed)
         self.tokens = list(prompt)
         self.seconds: list[float] = []
@@ -139,7 +139,8 @@ class _TokenChooser:
                 f"The logits after {len(self.tokens)} tokens hold NaN or infinity. If the model is in float16, it has "
                 "overflowed: export it in bfloat16 or float32. Otherwise, check its weights."
             )
-        token = self._sampling.choose(logits, self.tokens, self._random)
+        # One seed is not enough: on another processor, a probability may round the other way.
+        token = self._session.broadcast(self._sampling.choose(logits, self.tokens, self._random))
         self.tokens.append(token)
         self.seconds.append(time.perf_counter() - start)
         return token
