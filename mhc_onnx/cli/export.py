@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import print_error, print_json, print_line, print_table
 
 if TYPE_CHECKING:
-    from mhc_exporters.checkpoint.exporting import ExportReport
+    from mhc_exporters.checkpoint.report import ExportReport
 
 
 def register(commands: Commands) -> None:
@@ -23,9 +24,17 @@ def register(commands: Commands) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder or a hub id")
     parser.add_argument("output", metavar="OUT.onnx")
     parser.add_argument("--dtype", choices=STREAM_TYPES, help="default: the checkpoint's own")
+    parser.add_argument("--layers", type=_layers, metavar="A:B", help="export only layers A to B-1, such as 0:5")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python that comes with the checkpoint")
     parser.add_argument("--no-check", action="store_true", help="do not compare the result with PyTorch")
     parser.add_argument("--no-memory-check", action="store_true", help="load even if the model seems too large")
+
+
+def _layers(text: str) -> tuple[int | None, int | None]:
+    match = re.fullmatch(r"([0-9]*):([0-9]*)", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form A:B, such as 0:5")
+    return int(match[1]) if match[1] else None, int(match[2]) if match[2] else None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise MhcError(str(error)) from error
     # Imported here because torch takes seconds, which no other command should pay.
-    from mhc_exporters.checkpoint.exporting import CheckFailedError, export_checkpoint
+    from mhc_exporters.checkpoint.exporting import export_checkpoint
+    from mhc_exporters.checkpoint.report import CheckFailedError
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for the report alone
@@ -42,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
                 args.checkpoint,
                 args.output,
                 dtype=args.dtype,
+                layers=args.layers,
                 trust_remote_code=args.trust_remote_code,
                 check=not args.no_check,
                 check_memory=not args.no_memory_check,
@@ -60,7 +71,7 @@ def _print(report: ExportReport, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    origin = ", dequantised from fp8" if report.dequantised else ""
+    origin = ", from quantised weights" if report.dequantised else ""
     print_line(f"{report.model_type}: {report.parameters:,} parameters in {report.dtype}{origin}.")
     fused = collections.Counter(site.op_type for site in report.sites if site.verdict != "left")
     counts = " and ".join(f"{count} {op_type}" for op_type, count in fused.items()) or "no mHC nodes"
@@ -68,9 +79,11 @@ def _print(report: ExportReport, as_json: bool) -> None:
     for site in report.sites:
         if site.verdict == "left":
             print_line(f"Not fused as {site.op_type}, at {site.node}: {site.reason}")
+    if report.unused:
+        print_line(f"Tensors not used: {', '.join(f'{count:,} ({why})' for why, count in report.unused.items())}.")
     rows = [
-        (c.name, c.batch, c.past, c.tokens, f"{c.error:.1e}", f"{c.tolerance:.1e}", "ok" if c.passed else "FAILED")
+        (c.name, c.value, f"{c.error:.1e}", f"{c.tolerance:.1e}", c.near_ties, "ok" if c.passed else "FAILED")
         for c in report.checks
     ]
     if rows:
-        print_table(["against PyTorch", "batch", "past", "tokens", "error", "tolerance", "result"], rows)
+        print_table(["against PyTorch", "worst value", "error", "tolerance", "near ties", "result"], rows)

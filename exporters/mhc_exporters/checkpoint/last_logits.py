@@ -15,7 +15,7 @@ from mhc_exporters.ops.symbolic import is_dynamo_export
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 
-__all__ = ["KEEP_INPUT", "add_logits_to_keep", "keep_last"]
+__all__ = ["KEEP_INPUT", "add_logits_to_keep", "keep_last", "keep_last_node"]
 
 KEEP_INPUT = "logits_to_keep"
 
@@ -29,6 +29,14 @@ def keep_last(hidden: Tensor) -> Tensor:
     if not is_dynamo_export(hidden):
         return hidden
     return torch.onnx.ops.symbolic(f"{_DOMAIN}::KeepLast", (hidden,), dtype=hidden.dtype, shape=hidden.shape, version=1)
+
+
+def keep_last_node(model: ir.Model, value: ir.Value) -> ir.Value:
+    """As `keep_last`, for a graph that is being put together. `value` is [B,S,...]."""
+    kept = ir.val("last_streams", shape=value.shape, type=value.type)
+    model.graph.append(ir.node("KeepLast", [value], domain=_DOMAIN, outputs=[kept], name="keep_last"))
+    model.opset_imports[_DOMAIN] = 1
+    return kept
 
 
 def add_logits_to_keep(model: ir.Model) -> None:

@@ -16,6 +16,7 @@ OWN_ERROR_FACTOR = 4.0
 _USUAL_TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 # float32 sums in another order differ by more than one rounding. This is four of them.
 _FLOAT32_KEPT_BITS = -4
+_TOKENS_AT_ONCE = 64
 
 
 def usual_tolerance(dtype: torch.dtype) -> float:
@@ -25,10 +26,12 @@ def usual_tolerance(dtype: torch.dtype) -> float:
 
 def token_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """For [B,S,...], each token's distance as a share of its expected length; infinite where either is not finite."""
-    actual = actual.flatten(2).double()
-    expected = expected.flatten(2).double()
-    errors = (actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=torch.finfo(torch.float32).tiny)
-    return errors.nan_to_num(torch.inf, torch.inf)
+    errors = []
+    for ours, theirs in zip(actual.split(_TOKENS_AT_ONCE, 1), expected.split(_TOKENS_AT_ONCE, 1), strict=True):
+        wanted = theirs.flatten(2).double()
+        length = wanted.norm(dim=2).clamp(min=torch.finfo(torch.float32).tiny)
+        errors.append((ours.flatten(2).double() - wanted).norm(dim=2) / length)
+    return torch.cat(errors, 1).nan_to_num(torch.inf, torch.inf)
 
 
 class Rounding(TorchFunctionMode):

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -14,7 +16,9 @@ from mhc_exporters.families.legacy_shims import LegacyShims
 from mhc_exporters.families.tensor_cache import TensorCache
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["exportable", "family_of"]
+__all__ = ["TESTED_TRANSFORMERS", "changed_internal", "exportable", "family_of"]
+
+TESTED_TRANSFORMERS = "5.27.1"
 
 # Functions of each family's modeling file.
 _FUNCTIONS: dict[str, list[Any]] = {
@@ -46,8 +50,10 @@ def exportable(model: nn.Module, *, dynamo: bool, route: bool) -> Iterator[None]
     modules = [module for module in model.modules() if family_of(module)]
     with contextlib.ExitStack() as undo:
         for family in {str(family_of(module)) for module in modules}:
+            modeling = sys.modules[_MODELING_FILES[family]]
             for function in _FUNCTIONS[family]:
-                undo.enter_context(mock.patch.object(sys.modules[_MODELING_FILES[family]], function.__name__, function))
+                _require_same_arguments(modeling, function)
+                undo.enter_context(mock.patch.object(modeling, function.__name__, function))
         for config in {id(module.config): module.config for module in modules if hasattr(module, "config")}.values():
             undo.enter_context(mock.patch.dict(vars(config), use_cache=False, _attn_implementation_internal="eager"))
         for module in modules:
@@ -55,6 +61,25 @@ def exportable(model: nn.Module, *, dynamo: bool, route: bool) -> Iterator[None]
         if modules and not dynamo:
             undo.enter_context(LegacyShims())
         yield
+
+
+def changed_internal(what: str) -> MhcError:
+    """`what` is a clause, such as "it has no function compress_kv"."""
+    return MhcError(
+        f"transformers {sys.modules['transformers'].__version__} has changed an internal that the export stands in "
+        f"for: {what}. Upgrade mhc-onnx, or install transformers {TESTED_TRANSFORMERS}."
+    )
+
+
+def _require_same_arguments(modeling: ModuleType, stand_in: Callable[..., Any]) -> None:
+    """A stand-in would drop an argument that it does not know, without a word."""
+    name = f"{modeling.__name__.rpartition('.')[2]}.{stand_in.__name__}"
+    if not hasattr(modeling, stand_in.__name__):
+        raise changed_internal(f"{name} is gone")
+    known = inspect.signature(stand_in).parameters
+    for argument in inspect.signature(getattr(modeling, stand_in.__name__)).parameters.values():
+        if argument.name not in known and argument.kind != argument.VAR_KEYWORD:
+            raise changed_internal(f"{name} has a new argument, {argument.name}")
 
 
 def _adapt_module(module: nn.Module, route: bool, undo: contextlib.ExitStack) -> None:

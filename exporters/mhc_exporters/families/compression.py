@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_exporters.families.indexing import steps, take_rows
+from mhc_exporters.families.indexing import last_columns, steps, take_rows
 from mhc_graph_ops.errors import MhcError
 
 __all__ = ["prepare_compression_groups", "select_compression_indices", "select_indexer_tokens", "select_topk_indices"]
@@ -19,7 +19,7 @@ def _last_counts(attention_mask: Tensor, length: int) -> Tensor:
     """The count before the `length` new tokens, and after each."""
     if attention_mask.dim() != 2:
         raise MhcError("Packed sequences (cu_seq_lens_q) cannot be exported. Pass a padded batch and its mask.")
-    return attention_mask.index_select(1, steps(length + 1, attention_mask) + (attention_mask.shape[1] - length - 1))
+    return last_columns(attention_mask, length + 1)
 
 
 def _positions(counts: Tensor, ranks: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A KV cache whose whole state is tensors, so that it can be a graph's inputs and outputs.
+"""One layer's KV cache as tensors alone, so that it can be a graph's inputs and outputs.
 
 transformers' caches also keep lengths in Python and write in place; a trace freezes both at the example's values.
 """
@@ -11,46 +11,30 @@ from torch import Tensor
 
 from mhc_exporters.families.indexing import steps, take_rows
 
-__all__ = ["States", "TensorCache"]
-
-# By layer index (as text), then by the name of the state.
-States = dict[str, dict[str, Tensor]]
+__all__ = ["TensorCache"]
 
 
 class TensorCache:
     """Offers the methods that deepseek_v4's and glm5_next's layers call. It reads `past` and fills `present`.
 
-    A state that `past` lacks starts empty. `total_length` counts past and new tokens, padding included. With a
-    `window`, keys have a fixed `window - 1` slots, and the mask hides those that no token has filled yet.
+    A state that `past` lacks starts empty. `total_length` counts past and new tokens, padding included.
     """
 
-    def __init__(self, past: Mapping[str, Mapping[str, Tensor]], total_length: int, window: int | None) -> None:
-        self._past, self._total_length, self._window = past, total_length, window
-        self.present: States = {}
+    def __init__(self, past: Mapping[str, Tensor], total_length: int) -> None:
+        self.past = past
+        self.present: dict[str, Tensor] = {}
         # For each state that grows: its axis, and how many tokens make one entry.
-        self.growth: dict[tuple[str, str], tuple[int, int]] = {}
-
-    def read(self, layer_idx: int, name: str) -> Tensor | None:
-        return self._past.get(str(layer_idx), {}).get(name)
-
-    def write(self, layer_idx: int, name: str, state: Tensor) -> Tensor:
-        self.present.setdefault(str(layer_idx), {})[name] = state
-        return state
+        self.growth: dict[str, tuple[int, int]] = {}
+        self._total_length = total_length
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, **_: Any) -> tuple[Tensor, Tensor]:
-        """Only keys are kept: deepseek_v4's values are its keys, and glm5_next's have no width."""
-        past = self.read(layer_idx, "key")
-        if self._window is None:
-            self.growth[str(layer_idx), "key"] = (2, 1)
-            return self.write(layer_idx, "key", key if past is None else torch.cat([past, key], 2)), value
-        if past is None:
-            past = key.new_zeros(*key.shape[:2], self._window - 1, key.shape[3])
-        keys = torch.cat([past, key], 2)
-        self.write(layer_idx, "key", keys.index_select(2, steps(self._window - 1, key) + key.shape[2]))
-        return keys, keys
+        """Only keys are kept: glm5_next's values have no width."""
+        self.growth["key"] = (2, 1)
+        self.present["key"] = torch.cat([self.past["key"], key], 2) if "key" in self.past else key
+        return self.present["key"], value
 
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
-        return self.read(layer_idx, f"{name}_tail")
+        return self.past.get(f"{name}_tail")
 
     def update_compressed_states(
         self,
@@ -65,15 +49,15 @@ class TensorCache:
         **_: Any,
     ) -> Tensor:
         """Each row keeps its complete groups and takes the new ones after them. Later entries are never attended."""
-        self.write(layer_idx, f"{name}_tail", tail)
-        self.growth[str(layer_idx), f"{name}_key"] = (1, group_size)
-        past = self.read(layer_idx, f"{name}_key")
-        if past is None:
-            return self.write(layer_idx, f"{name}_key", states)
-        seen = attention_mask.index_select(1, steps(1, states) + (attention_mask.shape[1] - query_length - 1))
-        kept = seen // group_size
-        entries = steps((self._total_length + group_size - 1) // group_size, states)[None]
-        pool = torch.cat([past, states], 1)
-        sources = torch.where(entries < kept, entries, entries - kept + past.shape[1])
-        sources = torch.where(sources < pool.shape[1], sources, 0)
-        return self.write(layer_idx, f"{name}_key", take_rows(pool, sources))
+        self.present[f"{name}_tail"] = tail
+        self.growth[f"{name}_key"] = (1, group_size)
+        past = self.past.get(f"{name}_key")
+        if past is not None:
+            seen = attention_mask.index_select(1, steps(1, states) + (attention_mask.shape[1] - query_length - 1))
+            kept = seen // group_size
+            entries = steps((self._total_length + group_size - 1) // group_size, states)[None]
+            pool = torch.cat([past, states], 1)
+            sources = torch.where(entries < kept, entries, entries - kept + past.shape[1])
+            states = take_rows(pool, torch.where(sources < pool.shape[1], sources, 0))
+        self.present[f"{name}_key"] = states
+        return states

@@ -28,6 +28,7 @@ __all__ = [
     "atomic_output",
     "put_in_place",
     "require_free_disk",
+    "require_writable",
     "run_checker",
     "save",
     "scratch_beside",
@@ -71,6 +72,11 @@ def scratch_beside(path: PathLike) -> Iterator[Path]:
         folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent)
     with folder as name:
         yield Path(name)
+
+
+def require_writable(path: PathLike) -> None:
+    with scratch_beside(path):
+        pass
 
 
 @contextlib.contextmanager

@@ -19,10 +19,12 @@ from mhc_graph_ops.io import ModelSource, load, save
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
+from mhc_graph_ops.passes.experts import require_runtime
 from mhc_graph_ops.passes.widening import widen
 from mhc_graph_ops.runtime.bfloat16 import run_with_bfloat16
 from mhc_graph_ops.runtime.distributed import DistributedPipeline, is_one_of_several_ranks
 from mhc_graph_ops.runtime.library import get_library_path, instruction_set
+from mhc_graph_ops.runtime.memory import keep_weights_mapped
 from mhc_graph_ops.runtime.stages import Pipeline, Runner, Signature, require_inputs
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
@@ -47,17 +49,25 @@ class Session:
 
     The path may be a folder from `split`. Under torchrun each rank then holds one stage, and lists only the caches of
     that stage. With `distributed=False`, each rank holds all the stages, as a lone process does.
+
+    With `low_memory`, external weights stay in their files and 16-bit ones are widened anew on every run. By default
+    that is done for a model whose widened weights would take much of the memory.
     """
 
     def __init__(
-        self, model: ModelSource | ir.Model | Stages, *, threads: int | None = None, distributed: bool = True
+        self,
+        model: ModelSource | ir.Model | Stages,
+        *,
+        threads: int | None = None,
+        distributed: bool = True,
+        low_memory: bool | None = None,
     ) -> None:
         if _runtime_version() < _OLDEST_RUNTIME:
             raise MhcError(f"This is onnxruntime {ort.__version__}, and mhc-onnx needs 1.20 or later. Upgrade it.")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise MhcError(f"threads is {threads}; it must be from 1 to {MAX_THREADS}.")
         self.instruction_set = instruction_set()
-        self._runner = _runner(read_stages(model) if is_staged(model) else model, threads, distributed)
+        self._runner = _runner(read_stages(model) if is_staged(model) else model, threads, distributed, low_memory)
         self.rank = self._runner.rank if isinstance(self._runner, DistributedPipeline) else 0
 
     @property
@@ -88,15 +98,17 @@ class Session:
         return self._runner.broadcast(value) if isinstance(self._runner, DistributedPipeline) else value
 
 
-def _runner(model: ModelSource | ir.Model | Stages, threads: int | None, distributed: bool) -> Runner:
+def _runner(
+    model: ModelSource | ir.Model | Stages, threads: int | None, distributed: bool, low_memory: bool | None
+) -> Runner:
     if not isinstance(model, Stages):
-        return _OneFile(model, _options(threads))
+        return _OneFile(_open(model, _options(threads), low_memory, share=1))
 
     def open_stage(stage: Path | ir.Model) -> Runner:
         options = _options(threads)
         # Each stage has threads of its own, which would otherwise spin on the cores that the next stage needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        return _OneFile(stage, options)
+        return _OneFile(_open(stage, options, low_memory, share=1 / len(model.models)))
 
     if distributed and is_one_of_several_ranks():
         return DistributedPipeline(model, open_stage)
@@ -106,8 +118,8 @@ def _runner(model: ModelSource | ir.Model | Stages, threads: int | None, distrib
 class _OneFile:
     """A whole model, or one stage."""
 
-    def __init__(self, model: ModelSource | ir.Model, options: ort.SessionOptions) -> None:
-        self.session = _open(model, options)
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self.session = session
         self._inputs = Signature.of(self).inputs
         self._output_names = [output.name for output in self.get_outputs()]
         self._returns_bfloat16 = any(output.type == "tensor(bfloat16)" for output in self.get_outputs())
@@ -153,33 +165,37 @@ def _options(threads: int | None) -> ort.SessionOptions:
     return options
 
 
-def _open(source: ModelSource | ir.Model, options: ort.SessionOptions) -> ort.InferenceSession:
+def _open(
+    source: ModelSource | ir.Model, options: ort.SessionOptions, low_memory: bool | None, share: float
+) -> ort.InferenceSession:
     model = source.clone() if isinstance(source, ir.Model) else load(source)
+    require_runtime(model, _runtime_version())
     completed = [node for node in mhc_nodes(model) if write_default_attributes(node)]
     edited = widen(model) or completed
+    disabled = _UNSAFE_OPTIMIZERS + keep_weights_mapped(model, options, low_memory, share)
     if not edited and isinstance(source, str | os.PathLike):
         del model  # onnxruntime is about to make its own copy of the weights
-        return _create(os.fspath(source), options)
+        return _create(os.fspath(source), options, disabled)
     embedded = (tensor for tensor in all_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
     if sum(tensor.nbytes for tensor in embedded) <= _MAX_BYTES_IN_MEMORY:
-        return _create_from_memory(model, options)
+        return _create_from_memory(model, options, disabled)
     with tempfile.TemporaryDirectory(prefix="mhc-onnx-") as folder:
         path = Path(folder, "model.onnx")
         save(model, path, check=False, external_data=True)
         del model
-        return _create(str(path), options)
+        return _create(str(path), options, disabled)
 
 
-def _create_from_memory(model: ir.Model, options: ort.SessionOptions) -> ort.InferenceSession:
+def _create_from_memory(model: ir.Model, options: ort.SessionOptions, disabled: list[str]) -> ort.InferenceSession:
     """onnxruntime reads the external weights where they lie."""
     content = ir.to_proto(model).SerializeToString()
     external = [tensor for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)]
     if not external:
-        return _create(content, options)
+        return _create(content, options, disabled)
     home = Path(external[0].base_dir).absolute()
     if _runtime_version() >= _FIRST_WITH_DATA_FOLDER:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(home))
-        return _create(content, options)
+        return _create(content, options, disabled)
     # Older releases look only beside the model's file. They do follow links, which newer ones refuse.
     with tempfile.TemporaryDirectory(prefix="mhc-onnx-") as folder:
         for entry in {Path(tensor.location).parts[0] for tensor in external} - {os.pardir}:
@@ -187,13 +203,13 @@ def _create_from_memory(model: ir.Model, options: ort.SessionOptions) -> ort.Inf
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".onnx") as file:
             file.write(content)
             file.flush()
-            return _create(file.name, options)
+            return _create(file.name, options, disabled)
 
 
-def _create(model: str | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+def _create(model: str | bytes, options: ort.SessionOptions, disabled: list[str]) -> ort.InferenceSession:
     try:
         session = ort.InferenceSession(
-            model, options, ["CPUExecutionProvider"], disabled_optimizers=_UNSAFE_OPTIMIZERS, enable_fallback=False
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=disabled, enable_fallback=False
         )
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise MhcError(

@@ -1,0 +1,1 @@
+"""Comparing a written model with transformers, one layer at a time and on the same input."""

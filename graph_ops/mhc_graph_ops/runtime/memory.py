@@ -1,0 +1,50 @@
+"""Keeping large weights in their files. The system then pages them in and out, and a model may exceed the memory.
+
+onnxruntime maps external weights, but by default makes two kinds of private copy: it packs each matrix for its
+kernels, and it folds the Cast that widens a 16-bit weight.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
+
+__all__ = ["keep_weights_mapped"]
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MOST_BYTES_TO_PACK = 2**30
+_SHARE_OF_MEMORY_FOR_WIDENING = 0.25
+
+
+def keep_weights_mapped(
+    model: ir.Model, options: ort.SessionOptions, low_memory: bool | None, share: float
+) -> list[str]:
+    """Takes a widened model, which may use `share` of the memory. Sets `options`, and returns optimisers to turn off."""
+    external_bytes = sum(tensor.nbytes for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor))
+    if low_memory is False or (low_memory is None and external_bytes <= share * _MOST_BYTES_TO_PACK):
+        return []
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if low_memory is None and _widened_bytes(model) <= share * _SHARE_OF_MEMORY_FOR_WIDENING * _memory_limit():
+        return []
+    # Each weight is now widened on every run. In the default order, all of them could be before the first is used.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    return ["ConstantFolding"]
+
+
+def _widened_bytes(model: ir.Model) -> int:
+    sources = (node.inputs[0] for node in all_nodes(model) if node.op_type == "Cast")
+    weights = {value.const_value for value in sources if value is not None}
+    return sum(4 * weight.size for weight in weights if weight is not None)
+
+
+def _memory_limit() -> int:
+    """In bytes, within the container's limit if there is one."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
+    return physical if limit == "max" else min(physical, int(limit))
