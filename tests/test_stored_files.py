@@ -66,3 +66,16 @@ def test_inspect_shows_ports_and_attributes():
     assert post["outputs"] == [{"port": "y", "value": "y", "type": "bfloat16", "shape": ["batch", "sequence", 4, 24]}]
     table = mhc_onnx_command("inspect", path).out
     assert all(text in table for text in ("x bfloat16[batch,sequence,4,24]", "norm_eps=1e-20", "mHC nodes: 2"))
+
+
+@pytest.mark.parametrize("split_again", [False, True])
+def test_a_folder_of_stages_runs_with_its_caches(split_again, tmp_path):
+    folder = FOLDER / "stages"
+    if split_again:
+        mhc_onnx.split(folder, tmp_path / "stages", stages=2)
+        folder = tmp_path / "stages"
+    stored = np.load(FOLDER / "stages.npz")
+    decoder = mhc_onnx.Decoder(mhc_onnx.Session(folder))
+    steps = [decoder.step(ids) for ids in np.split(stored["input_ids"].astype(np.int64), [3], axis=1)]
+    tolerance = TOLERANCES["float32"] * np.abs(stored["logits"]).max()
+    np.testing.assert_allclose(np.concatenate(steps, axis=1), stored["logits"], rtol=0, atol=tolerance)

@@ -111,3 +111,13 @@ def test_what_cannot_be_fed_is_refused(given, shapes, expected):
 def test_what_cannot_be_generated_is_refused(declared, expected):
     with pytest.raises(MhcError, match=expected):
         make_inputs(load(parse_model(f"g ({declared} x) => ({declared} y) {{ y = Identity (x) }}")))
+
+
+def test_a_part_of_a_model_takes_its_length_from_its_streams():
+    model = parse_model("""
+        g (int64[batch,total] attention_mask, float[batch,past,8] "past_key_values.3.key",
+           float[batch,sequence,4,8] input_streams, int64[1] logits_to_keep = {0}) => (float[?,?,4,8] y) {
+            y = Identity (input_streams)
+        }""")
+    inputs = make_inputs(load(model), shapes={"input_streams": (2, 5, 4, 8), "past_key_values.3.key": (2, 6, 8)})
+    assert shapes_of(inputs) == [(2, 11), (2, 6, 8), (2, 5, 4, 8)]
