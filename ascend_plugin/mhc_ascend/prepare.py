@@ -21,7 +21,7 @@ from mhc_graph_ops.fusion import fold_weights
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.io import PathLike, load
 from mhc_graph_ops.ops.nodes import mhc_nodes
-from mhc_graph_ops.passes.experts import expand_experts
+from mhc_graph_ops.passes.experts import expand_experts, require_disk_for_experts
 from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.lowering import lower_nodes
 from mhc_graph_ops.passes.opset import raise_opset
@@ -111,6 +111,7 @@ def write(model: ir.Model, output: PathLike, options: Options) -> None:
     """Saves an adapted model as the ATC copy."""
     for node in mhc_nodes(model):
         write_attributes(node, options.vendor_flags())
+    require_disk_for_experts(model, output)
     write_atc_copy(model, output)
 
 

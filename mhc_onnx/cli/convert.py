@@ -13,7 +13,7 @@ from mhc_onnx.cli.output import print_json, print_line, print_table
 
 def register(commands: Commands) -> None:
     fuser = add_command(commands, "fuse", _fuse, "replace mHC, however it is spelled, with fused nodes")
-    lowerer = add_command(commands, "lower", _lower, "replace the fused nodes with standard operators")
+    lowerer = add_command(commands, "lower", _lower, "replace fused nodes and experts with standard operators")
     for parser in (fuser, lowerer):
         parser.add_argument("source", metavar="IN.onnx")
         parser.add_argument("target", metavar="OUT.onnx", help="may be IN.onnx")

@@ -16,6 +16,7 @@ from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
 from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, load, save
 from mhc_graph_ops.ops.definitions import detach_functions
 from mhc_graph_ops.passes import functions, lowering
+from mhc_graph_ops.passes.experts import require_disk_for_experts
 
 __all__ = ["Census", "ConversionReport", "fuse", "lower"]
 
@@ -68,6 +69,7 @@ def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> Conve
 
     def convert(model: ir.Model) -> list[Finding]:
         lowering.lower_model(model)
+        require_disk_for_experts(model, target)
         return []
 
     return _convert(source, target, convert, check)

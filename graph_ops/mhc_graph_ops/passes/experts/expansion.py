@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 
@@ -11,11 +13,14 @@ from mhc_graph_ops.graph.editing import remove_unused, replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
 from mhc_graph_ops.graph.typed_builder import TypedBuilder
+from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io.saving import require_free_disk, writing
+from mhc_graph_ops.io.streaming import StreamedTensor, disk_bytes
 from mhc_graph_ops.ops.nodes import label
 from mhc_graph_ops.passes.experts import block_form, calls, loop_form, loop_functions, moe_form, qmoe_form
 from mhc_graph_ops.passes.experts.layer import Layer, OtherFormError, add_weight, require
 
-__all__ = ["expand_experts"]
+__all__ = ["expand_experts", "require_disk_for_experts"]
 
 _READERS = {
     (qmoe_form.DOMAIN, "QMoE"): qmoe_form.read,
@@ -23,6 +28,7 @@ _READERS = {
     (calls.DOMAIN, loop_functions.HALF): loop_form.read,
     (calls.DOMAIN, loop_functions.FP8): loop_form.read,
 }
+_EXPANDED = ".expanded"
 _CAST = ("", "Cast", "")
 _OLDEST_RUNTIME_IR = 10  # the newest that onnxruntime 1.20 loads
 _LAST_TYPE_OF_THAT_IR = ir.DataType.INT4
@@ -47,6 +53,23 @@ def expand_experts(model: ir.Model) -> int:
     if expanded:
         _drop_requirements(model)
     return expanded
+
+
+def require_disk_for_experts(model: ir.Model, target: PathLike) -> None:
+    """Refuses as `save` would, but says why the output is so much larger than the input."""
+    tensors = list(all_tensors(model))
+    expanded = [tensor for tensor in tensors if isinstance(tensor, StreamedTensor) and _EXPANDED in str(tensor.name)]
+    if not expanded:
+        return
+    with writing(Path(target)):
+        try:
+            require_free_disk(Path(target), sum(map(disk_bytes, tensors)))
+        except MhcError as error:
+            raise MhcError(
+                f"{error} The experts take {sum(map(disk_bytes, expanded)) / 2**30:,.1f} GiB of that, as standard "
+                f"operators need them in {expanded[0].dtype.numpy().name}. A model can also be split into stages, "
+                "and each converted on its own."
+            ) from error
 
 
 def _may_be_ours(node: ir.Node) -> bool:
@@ -86,7 +109,7 @@ def _expand(model: ir.Model, node: ir.Node, layer: Layer, names: Names) -> None:
     x, last = _without_casts(node, layer.routing.x)
     assert x.dtype is not None
     gate, up, down = (
-        add_weight(model, names, f"{projection.name}.expanded", projection.pieces(x.dtype), x.dtype, projection.shape)
+        add_weight(model, names, projection.name + _EXPANDED, projection.pieces(x.dtype), x.dtype, projection.shape)
         for projection in (layer.gate, layer.up, layer.down)
     )
     build = TypedBuilder(node, names)

@@ -22,7 +22,7 @@ from mhc_graph_ops.passes.experts.interleaving import interleave, separate
 from mhc_graph_ops.passes.experts.layer import Layer, OtherFormError, Projection, Routing, Stack, add_weight, require
 from mhc_graph_ops.passes.experts.weights import ExpertWeights
 
-__all__ = ["DOMAIN", "fits", "read", "write"]
+__all__ = ["DOMAIN", "fits", "has_fp4_weights", "read", "write"]
 
 DOMAIN = "com.microsoft"
 
@@ -109,6 +109,11 @@ def _copies(matrices: Sequence[StoredTensor], dtype: ir.DataType) -> list[Piece]
 
 def _ones(build: TypedBuilder, shape: ir.Value) -> ir.Value:
     return build.add("ConstantOfShape", shape, value=ir.tensor(np.ones(1, np.float32)))
+
+
+def has_fp4_weights(node: ir.Node) -> bool:
+    quant_type = node.attributes.get("quant_type")
+    return quant_type is not None and quant_type.value == _ATTRIBUTES["quant_type"]
 
 
 def read(node: ir.Node) -> Layer:
