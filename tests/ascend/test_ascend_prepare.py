@@ -307,7 +307,7 @@ def test_an_opset_that_atc_takes_is_kept(tmp_path):
 def test_external_weights_are_copied_without_being_held(tmp_path):
     model = chain_model(1, np.float16, width=128)
     model.opset_import[0].version = 20
-    model.graph.initializer.append(numpy_helper.from_array(np.ones((2**16, 128), np.float16), "table"))
+    model.graph.initializer.append(numpy_helper.from_array(np.ones((2**19, 128), np.float16), "table"))
     model.graph.node.append(helper.make_node("Gather", ["table", "row"], ["looked_up"]))
     model.graph.input.append(helper.make_tensor_value_info("row", onnx.TensorProto.INT64, []))
     model.graph.output.append(helper.make_tensor_value_info("looked_up", onnx.TensorProto.FLOAT16, [128]))
@@ -319,10 +319,10 @@ def test_external_weights_are_copied_without_being_held(tmp_path):
     tracemalloc.start()
     status, (_, peak) = ascend("prepare", source, output).status, tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (status, peak < 2**23) == (0, True)
+    assert (status, peak < 2**26) == (0, True)  # half the table; it is copied 32 MiB at a time
     tensors = onnx.load(output, load_external_data=False).graph.initializer
     assert {entry.key for tensor in tensors for entry in tensor.external_data} == {"location", "offset", "length"}
-    assert_same_outputs(source, output, {"x": normal(1, 2, 4, 128, dtype=np.float16), "row": np.array(2**16 - 1)})
+    assert_same_outputs(source, output, {"x": normal(1, 2, 4, 128, dtype=np.float16), "row": np.array(2**19 - 1)})
 
 
 def test_the_copy_never_replaces_the_model(tmp_path):
