@@ -76,6 +76,7 @@ def test_plain_text_has_the_tokens_that_transformers_gives_it(tmp_path, adds_bos
         ("{{ raise_exception('Needs a system message') }}", "Needs a system message"),
         ("{% if %}", "Expected an expression"),
         ("{{ 1 / 0 }}", "division by zero"),
+        ("", "no text"),
     ],
 )
 def test_a_template_that_fails_or_leaves_the_sandbox_is_an_error(tmp_path, template, message):

@@ -16,6 +16,8 @@ from mhc_graph_ops.errors import MhcError, first_line
 
 __all__ = ["render_chat"]
 
+_REMEDY = "Correct it, or turn it off and write the prompt in full."
+
 
 def render_chat(template: str, prompt: str, special_tokens: Mapping[str, str]) -> str:
     """The text of a chat in which the user has said `prompt`, and the model speaks next."""
@@ -27,13 +29,14 @@ def render_chat(template: str, prompt: str, special_tokens: Mapping[str, str]) -
     environment.globals["strftime_now"] = datetime.datetime.now().strftime
     messages = [{"role": "user", "content": prompt}]
     try:
-        return environment.from_string(template).render(
+        text = environment.from_string(template).render(
             special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
         )
     except Exception as error:  # a template is a program, and can fail in any way
-        raise MhcError(
-            f"The chat template failed: {first_line(error)}. Correct it, or turn it off and write the prompt in full."
-        ) from error
+        raise MhcError(f"The chat template failed: {first_line(error)}. {_REMEDY}") from error
+    if not text:
+        raise MhcError(f"The chat template failed: it gave no text. {_REMEDY}")
+    return text
 
 
 class _GenerationTag(jinja2.ext.Extension):

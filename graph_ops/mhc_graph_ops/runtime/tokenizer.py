@@ -36,7 +36,7 @@ class Tokenizer:
 
     def chat_template(self) -> str | None:
         if self._template_path.exists():
-            return read_text(self._template_path) or None
+            return read_text(self._template_path)
         template = self._settings.get("chat_template")
         if isinstance(template, list):  # of {"name": ..., "template": ...}
             defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
