@@ -11,11 +11,10 @@ INSTALLED := $(VENV)/.installed
 LIBRARY_SOURCES := CMakeLists.txt $(shell find graph_ops/cpu -type f)
 CXX_SOURCES = $(shell git ls-files '*.cc' '*.h')
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench bench-checkpoint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
-	$(BIN)/python examples/demo_ascend.py
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not toolchain and not slow"
@@ -35,6 +34,10 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python benchmarks/cpu.py
+
+# Full-size random checkpoints. It takes about half an hour, and 42 GiB of disk meanwhile.
+bench-checkpoint: $(INSTALLED)
+	$(BIN)/python benchmarks/checkpoint.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

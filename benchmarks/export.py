@@ -17,13 +17,44 @@ from pathlib import Path
 
 import onnx
 import torch
+import transformers
 
 from mhc_onnx.torch import export
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from demo import TRACED_SHAPE, VOCABULARY, build_model
-
 TARGET = 0.5
+TRACED_SHAPE = (2, 16)
+VOCABULARY = 1024
+
+
+def build_model(hidden_size, layers, **overrides):
+    """DeepSeek-V4 as transformers defines it, with one layer of each compressed attention and few, small experts."""
+    kinds = ["heavily_compressed_attention", "compressed_sparse_attention"]
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": hidden_size,
+        "num_hidden_layers": layers,
+        "layer_types": [kinds[index % 2] for index in range(layers)],
+        "num_hash_layers": 0,
+        "num_attention_heads": 4,
+        "head_dim": 64,
+        "q_lora_rank": 128,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+        "index_n_heads": 4,
+        "index_head_dim": 32,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    }
+    torch.manual_seed(0)
+    model = transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**settings | overrides)).eval()
+    # As initialised, every bias is 0 and every scale is 1, and a mistake in either would not show.
+    for layer in model.model.layers:
+        for site in (layer.attn_hc, layer.ffn_hc):
+            torch.nn.init.normal_(site.fn, std=site.fn.shape[1] ** -0.5)
+            torch.nn.init.normal_(site.base)
+            torch.nn.init.uniform_(site.scale, 0.5, 1.5)
+    return model
 
 
 def measure(stock: bool, layers: int, attention: str) -> tuple[float, int]:

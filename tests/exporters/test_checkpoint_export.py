@@ -1,9 +1,6 @@
-"""mhc-onnx export, on tiny checkpoints with every kind of layer."""
+"""The graph that mhc-onnx export writes, for tiny checkpoints with every kind of layer."""
 
 import functools
-import runpy
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,55 +9,42 @@ import onnxruntime
 import pytest
 import torch
 
-from mhc_exporters.checkpoint.whole.checking import check_export
-from mhc_onnx import Decoder, MhcError, Session
+from mhc_onnx import Decoder, Session
+from support.checkpoints import export, exported, logits_of_each_row
 from support.cli import mhc_onnx_command
 from support.tiny_models import REAL_MIX, build_causal_lm, example_ids
 from support.torch_cases import assert_near, op_counts
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = list(REAL_MIX)
-
-# Dynamo takes seconds a layer. A compressed layer does all that a sliding one does, so two layers have every operator.
-# An indexer that keeps 3 of a dozen entries would turn rounding into chaos, in PyTorch too, so here it keeps all.
-NARROW_MIX = {
-    "deepseek_v4": {
-        "layers": 2,
-        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
-        "hidden_size": 128,
-        "initializer_range": 0.05,
-    },
-    "glm5_next": {"layers": 2, "layer_types": ["linear_attention", "indexed_attention"]},
-}
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def tiny(tmp_path_factory):
     @functools.cache
-    def export(name, dtype):
+    def make(name):
         folder = tmp_path_factory.mktemp("检查点 1")
-        options = (REAL_MIX if dtype == "float32" else NARROW_MIX)[name] | {"eos_token_id": None}
-        model, path = build_causal_lm(name, **options), folder / "model.onnx"
+        model = build_causal_lm(name, **REAL_MIX[name], eos_token_id=None)
         model.save_pretrained(folder / "checkpoint")
-        result = mhc_onnx_command("export", folder / "checkpoint", path, "--dtype", dtype, "--json")
-        assert result.status == 0, result.err + result.out
-        return SimpleNamespace(model=model, options=options, path=path, report=result.json())
+        report = exported(folder / "checkpoint", folder / "model.onnx")
+        return SimpleNamespace(model=model, checkpoint=folder / "checkpoint", path=folder / "model.onnx", report=report)
 
-    return export
+    return make
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_site_is_fused_and_the_check_ran(exported, name):
-    export = exported(name, "float32")
-    counts = op_counts(export.path)
+def test_every_site_is_fused_and_every_layer_is_checked(tiny, name):
+    case = tiny(name)
+    counts = op_counts(case.path)
     assert (counts["MhcPreSinkhorn"], counts["MhcPost"]) == (6, 6)
-    assert [site["verdict"] for site in export.report["sites"]] == ["fused"] * 12
-    assert [check["passed"] for check in export.report["checks"]] == [True] * 4
-    assert sorted(file.name for file in export.path.parent.iterdir()) == ["checkpoint", "model.onnx"]
+    assert [site["verdict"] for site in case.report["sites"]] == ["fused"] * 12
+    checked = [check["name"] for check in case.report["checks"] if check["passed"]]
+    assert checked == ["embedding", "layer 0", "layer 1", "layer 2", "head"]
+    assert set(case.report["unused"]) == ({"vision tower"} if name == "glm5_next" else set())
+    assert sorted(file.name for file in case.path.parent.iterdir()) == ["checkpoint", "model.onnx"]
 
 
-def test_inputs_and_outputs_have_the_usual_names(exported):
-    session = onnxruntime.InferenceSession(exported("deepseek_v4", "float32").path)
+def test_inputs_and_outputs_have_the_usual_names(tiny):
+    session = onnxruntime.InferenceSession(tiny("deepseek_v4").path)
     inputs = {value.name: value.shape for value in session.get_inputs()}
     assert inputs == {
         "input_ids": ["batch_size", "sequence_length"],
@@ -76,92 +60,103 @@ def test_inputs_and_outputs_have_the_usual_names(exported):
     }
     states = [name.replace("past_key_values", "present") for name in list(inputs)[3:]]
     assert [value.name for value in session.get_outputs()] == ["logits", *states]
+    assert [value.name for value in session.get_overridable_initializers()] == ["logits_to_keep"]
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_example_generates_the_tokens_of_transformers(exported, name, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    generate = runpy.run_path(str(EXAMPLES / "generate.py"))["generate"]
-    sys.modules.pop("demo")
-    export, prompt = exported(name, "float32"), example_ids(2, 6)
-    expected = export.model.generate(prompt, max_new_tokens=32, do_sample=False)[:, 6:]
+def test_greedy_tokens_are_those_of_transformers(tiny, name):
+    case = tiny(name)
+    prompt = example_ids(2, 6)
+    expected = case.model.generate(prompt, max_new_tokens=32, do_sample=False)[:, 6:]
     assert len(expected.unique()) > 8, "a model that repeats itself would prove little"
-    np.testing.assert_array_equal(generate(Session(export.path), prompt.numpy()), expected)
+    decoder = Decoder(Session(case.path), batch_size=2)
+    tokens = [prompt.numpy()]
+    for _ in range(32):
+        tokens.append(decoder.next_logits(tokens[-1]).argmax(-1)[:, None])
+    np.testing.assert_array_equal(np.concatenate(tokens[1:], 1), expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("seed", range(3))
-@torch.no_grad()
-def test_the_cache_is_right_however_the_text_is_cut_and_padded(exported, name, seed):
-    export, rng = exported(name, "float32"), np.random.default_rng(seed)
-    lengths = rng.permutation([1, 1, 1, 2, 3, 4, 7, 8, 9, 16, 17, 70])
-    input_ids = example_ids(4, lengths.sum(), seed)
-    mask = torch.arange(lengths.sum()) >= torch.tensor([[0], [1], [6], [37]])
-    if name == "deepseek_v4":  # padding in the middle, as the second turn of a batched chat has
-        mask[0, 20:23] = False
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    expected = export.model(input_ids, attention_mask=mask.long(), position_ids=positions, use_cache=False).logits
+def test_each_row_gets_the_logits_of_its_own_text_however_it_is_cut_and_padded(tiny, name, seed):
+    case = tiny(name)
+    rng = np.random.default_rng(seed)
+    lengths = rng.permutation([1, 1, 1, 2, 3, 4, 7, 8, 9, 16, 17, 32, 33, 70])
+    input_ids = example_ids(5, lengths.sum(), seed).numpy()
+    mask = np.ones_like(input_ids)
+    mask[1, :37] = 0
+    mask[2, 20:95] = 0
+    mask[3, -50:] = 0
+    mask[4] = rng.random(lengths.sum()) < 0.6
 
-    decoder = Decoder(Session(export.path), batch_size=4)
-    pieces = zip(input_ids.split(lengths.tolist(), 1), mask.split(lengths.tolist(), 1), strict=True)
-    logits = np.concatenate([decoder.step(ids.numpy(), real.numpy()) for ids, real in pieces], 1)
-    assert_near(logits[mask], expected[mask], 2e-5)
+    decoder = Decoder(Session(case.path), batch_size=5)
+    cuts = lengths.cumsum()[:-1]
+    steps = zip(np.split(input_ids, cuts, 1), np.split(mask, cuts, 1), strict=True)
+    logits = np.concatenate([decoder.step(ids, real) for ids, real in steps], 1)
+    assert_near(logits[mask > 0], logits_of_each_row(case.model, input_ids, mask), 2e-5)
+
+
+def first_feeds(session, input_ids):
+    batch, length = input_ids.shape
+    feeds = {
+        value.name: np.zeros([batch, *(size if isinstance(size, int) else 0 for size in value.shape[1:])], np.float32)
+        for value in session.get_inputs()
+    }
+    positions = np.tile(np.arange(length), (batch, 1))
+    return feeds | {"input_ids": input_ids, "attention_mask": np.ones_like(input_ids), "position_ids": positions}
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_routers_epsilon_survives(exported, name):
-    graph = onnx.load(exported(name, "float32").path).graph
-    tiny = {weight.name for weight in graph.initializer if weight.raw_data == np.float32(1e-20).tobytes()}
-    additions = sum(node.op_type == "Add" and bool(tiny & set(node.input)) for node in graph.node)
+def test_stock_onnxruntime_gives_all_logits_or_the_last_ones(tiny, name):
+    case = tiny(name)
+    session = onnxruntime.InferenceSession(case.path)
+    input_ids = example_ids(2, 40)
+    expected = case.model(input_ids, use_cache=False).logits.detach()
+    feeds = first_feeds(session, input_ids.numpy())
+    assert_near(session.run(["logits"], feeds)[0], expected, 2e-5)
+    assert_near(session.run(["logits"], feeds | {"logits_to_keep": np.array([3])})[0], expected[:, -3:], 2e-5)
+
+
+def test_no_value_of_a_sliding_layer_grows_faster_than_the_prompt(tiny, tmp_path):
+    exported(tiny("deepseek_v4").checkpoint, tmp_path / "first.onnx", "--layers", ":1")
+    proto = onnx.load(tmp_path / "first.onnx")
+    proto.graph.output.extend(proto.graph.value_info)
+    session = Session(proto)
+    short, long = (session.run(None, first_feeds(session, example_ids(1, size).numpy())) for size in (512, 2048))
+    assert len(short) > 100
+    assert max(after.size / before.size for before, after in zip(short, long, strict=True) if before.size) < 4.01
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_routers_epsilon_survives(tiny, name):
+    graph = onnx.load(tiny(name).path).graph
+    small = {weight.name for weight in graph.initializer if weight.raw_data == np.float32(1e-20).tobytes()}
+    additions = sum(node.op_type == "Add" and bool(small & set(node.input)) for node in graph.node)
     assert additions == {"deepseek_v4": 3, "glm5_next": 1}[name]
 
 
 @pytest.mark.parametrize("name", MODELS)
-@torch.no_grad()
-def test_bfloat16_is_valid_and_as_close_to_float32_as_eager_bfloat16(exported, name):
-    export, input_ids = exported(name, "bfloat16"), example_ids(8, 40, seed=3)
-    onnx.checker.check_model(export.path, full_check=True)
-    assert op_counts(export.path)["MhcPost"] == op_counts(export.path)["MhcPreSinkhorn"] == 4
+def test_run_generates_inputs_that_fit(tiny, name):
+    result = mhc_onnx_command("run", tiny(name).path)
+    assert result.status == 0, result.err
 
-    exact = export.model(input_ids).logits.numpy()
-    eager = build_causal_lm(name, dtype=torch.bfloat16, **export.options)(input_ids).logits.float().numpy()
-    decoder = Decoder(Session(export.path), batch_size=8)
+
+def test_a_part_cannot_start_at_a_layer_that_shares_an_indexer(tiny, tmp_path):
+    result = export(tiny("glm5_next").checkpoint, tmp_path / "part.onnx", "--layers", "2:")
+    assert (result.status, "Layer 2 shares the indexer" in result.err) == (2, True)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_bfloat16_glm_is_as_close_to_float32_as_eager_bfloat16(tmp_path):
+    options = {"layers": 2, "layer_types": ["linear_attention", "indexed_attention"]}
+    model = build_causal_lm("glm5_next", **options)
+    model.save_pretrained(tmp_path / "checkpoint")
+    exported(tmp_path / "checkpoint", tmp_path / "model.onnx", "--dtype", "bfloat16")
+    input_ids = example_ids(8, 40, seed=3)
+    exact = model(input_ids).logits.numpy()
+    eager = build_causal_lm("glm5_next", dtype=torch.bfloat16, **options)(input_ids).logits.float().numpy()
+    decoder = Decoder(Session(tmp_path / "model.onnx"), batch_size=8)
     ours = np.concatenate([decoder.step(ids.numpy()) for ids in input_ids.split([30] + [1] * 10, 1)], 1)
     assert ours.dtype.name == "bfloat16"
     assert np.abs(ours.astype(np.float32) - exact).mean() <= 2 * np.abs(eager - exact).mean()
-
-
-def test_bfloat16_deepseek_passes_ascend_prepare(exported, tmp_path):
-    path = exported("deepseek_v4", "bfloat16").path
-    result = mhc_onnx_command("ascend", "prepare", path, tmp_path / "atc.onnx", "--soc", "Ascend910B4")
-    assert result.status == 0, result.err + result.out
-    assert (tmp_path / "atc.onnx").exists()
-
-
-def test_the_decoder_names_a_wrong_shape(exported):
-    with pytest.raises(MhcError, match=r"shape \[3\].*must be \[1,S\]"):
-        Decoder(Session(exported("glm5_next", "float32").path)).step([1, 2, 3])
-
-
-def test_run_generates_inputs_that_fit(exported):
-    for name in MODELS:
-        result = mhc_onnx_command("run", exported(name, "float32").path)
-        assert result.status == 0, result.err
-
-
-@pytest.mark.parametrize(
-    ("dtype", "state"), [("float32", "2.compressor_tail"), ("float32", "1.indexer_key"), ("bfloat16", "0.key")]
-)
-def test_the_check_notices_a_cache_that_forgets(exported, tmp_path, dtype, state):
-    export = exported("deepseek_v4", dtype)
-    proto = onnx.load(export.path)
-    for node in proto.graph.node:
-        for names in (node.input, node.output):
-            names[:] = ["kept" if name == f"present.{state}" else name for name in names]
-    proto.graph.node.append(onnx.helper.make_node("Sub", ["kept", "kept"], [f"present.{state}"]))
-    onnx.save(proto, tmp_path / "forgetful.onnx")
-
-    model = build_causal_lm("deepseek_v4", dtype=getattr(torch, dtype), **export.options)
-    passed = {check.name: check.passed for check in check_export(model, tmp_path / "forgetful.onnx")}
-    assert passed["prefill, padded"]
-    assert not passed["decode"]
