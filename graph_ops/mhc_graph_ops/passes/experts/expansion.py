@@ -28,6 +28,7 @@ _READERS = {
     (calls.DOMAIN, loop_functions.HALF): loop_form.read,
     (calls.DOMAIN, loop_functions.FP8): loop_form.read,
 }
+_VERSIONS = {qmoe_form.DOMAIN: qmoe_form.VERSION, calls.DOMAIN: calls.VERSION}
 _EXPANDED = ".expanded"
 _CAST = ("", "Cast", "")
 _OLDEST_RUNTIME_IR = 10  # the newest that onnxruntime 1.20 loads
@@ -67,8 +68,7 @@ def require_disk_for_experts(model: ir.Model, target: PathLike) -> None:
         except MhcError as error:
             raise MhcError(
                 f"{error} The experts take {sum(map(disk_bytes, expanded)) / 2**30:,.1f} GiB of that, as standard "
-                f"operators need them in {expanded[0].dtype.numpy().name}. A model can also be split into stages, "
-                "and each converted on its own."
+                f"operators need them in {expanded[0].dtype.numpy().name}."
             ) from error
 
 
@@ -90,7 +90,9 @@ def _annotate(model: ir.Model, nodes: list[ir.Node]) -> None:
 
 def _read(model: ir.Model, node: ir.Node) -> Layer | None:
     try:
-        require((node.domain, node.op_type) in _READERS and model.opset_imports.get(node.domain) == calls.VERSION)
+        require(
+            (node.domain, node.op_type) in _READERS and model.opset_imports.get(node.domain) == _VERSIONS[node.domain]
+        )
         layer = _READERS[node.domain, node.op_type](node)
         types = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.FLOAT)
         for value, dtype in zip(layer.routing, types, strict=True):

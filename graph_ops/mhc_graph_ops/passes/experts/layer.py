@@ -53,7 +53,7 @@ class Stack:
         self.shape = self._tensor.shape.numpy()
         require(self._tensor.dtype in dtypes and len(self.shape) == rank and 0 not in self.shape)
 
-    def piece_of_file(self, expert: int) -> FileRange | None:
+    def file_range(self, expert: int) -> FileRange | None:
         """None if the tensor is inside the .onnx."""
         if not isinstance(self._tensor, ir.ExternalTensor):
             return None
@@ -61,7 +61,7 @@ class Stack:
         return FileRange.of(self._tensor).part(expert * nbytes, nbytes)
 
     def read(self, expert: int) -> np.ndarray:
-        source = self.piece_of_file(expert)
+        source = self.file_range(expert)
         if source is None:
             return self._whole[expert]
         return source.read().view(self._tensor.dtype.numpy()).reshape(self.shape[1:])
@@ -85,7 +85,7 @@ class Projection:
         nbytes = rows * columns * dtype.bitwidth // 8
         pieces = []
         for expert in range(count):
-            sources = (stack.piece_of_file(expert) for stack in self.stacks)
+            sources = (stack.file_range(expert) for stack in self.stacks)
             is_hole = all(source is not None and source.is_hole() for source in sources)
             pieces.append(Piece(nbytes, None if is_hole else functools.partial(self._read, expert, dtype)))
         return pieces

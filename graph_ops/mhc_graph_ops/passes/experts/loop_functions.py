@@ -21,7 +21,7 @@ _WIDEN_HALF = """
     $_matrix = Cast <to = 1> ($_stored)
 """
 
-# Opset 18 has no FP8. Looking the codes up is also three times as quick as the DequantizeLinear of later opsets.
+# Opset 18 has no FP8. Looking the codes up is also over twice as quick as the DequantizeLinear of later opsets.
 _WIDEN_FP8 = """
     $_rows = Flatten <axis = 2> ($_stored)
     $_codes = Cast <to = 6> ($_rows)

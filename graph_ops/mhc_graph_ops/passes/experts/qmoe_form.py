@@ -9,8 +9,6 @@ Little of what this relies on is documented, so tests/runtime/test_expert_operat
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
@@ -22,9 +20,10 @@ from mhc_graph_ops.passes.experts.interleaving import interleave, separate
 from mhc_graph_ops.passes.experts.layer import Layer, OtherFormError, Projection, Routing, Stack, add_weight, require
 from mhc_graph_ops.passes.experts.weights import ExpertWeights
 
-__all__ = ["DOMAIN", "fits", "has_fp4_weights", "read", "write"]
+__all__ = ["DOMAIN", "VERSION", "fits", "has_fp4_weights", "read", "write"]
 
 DOMAIN = "com.microsoft"
+VERSION = 1
 
 _CODES = ir.DataType.UINT8  # two in a byte
 _SCALES = ir.DataType.FLOAT8E8M0
@@ -70,19 +69,14 @@ def fits(weights: ExpertWeights) -> bool:
 
 
 def write(model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
-    count, inner, hidden = weights.sizes
+    count = len(weights.gate)
     assert routing.indices.shape is not None
     tokens, top_k = routing.indices.shape
     ports = {"x": routing.x}
 
-    for suffix, dtype, per_byte in (("", _CODES, 2), ("_scales", _SCALES, _BLOCK)):
-        gate, up, down = (_copies(matrices, dtype) for matrices in (weights.gate, weights.up, weights.down))
-        gate_up = [interleave(*pair, inner) for pair in zip(gate, up, strict=True)]
-        for port, pieces, shape in (
-            (f"gate_up{suffix}", gate_up, (count, 2 * inner, hidden // per_byte)),
-            (f"down{suffix}", down, (count, hidden, inner // per_byte)),
-        ):
-            ports[port] = add_weight(model, names, f"{weights.name}.{port}", pieces, dtype, shape)
+    for port, (pieces, dtype, shape) in _weights_by_port(weights).items():
+        ports[port] = add_weight(model, names, f"{weights.name}.{port}", pieces, dtype, shape)
+    # QMoE requires one more factor for each expert.
     ports["gate_up_factors"] = ports["down_factors"] = _ones(build, build.integers(count))
 
     table_shape = build.add("Concat", build.add("Shape", routing.indices, end=1), build.integers(count), axis=0)
@@ -96,15 +90,31 @@ def write(model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, 
         inputs[index] = ports[port]
     assert isinstance(top_k, int)
     attributes = _ATTRIBUTES | {"k": min(top_k, count), "swiglu_limit": float(weights.limit)}
-    model.opset_imports[DOMAIN] = 1
+    model.opset_imports[DOMAIN] = VERSION
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_SCALES)
     return build.insert(ir.node("QMoE", inputs, attributes, domain=DOMAIN)).outputs[0]
 
 
-def _copies(matrices: Sequence[StoredTensor], dtype: ir.DataType) -> list[Piece]:
-    """The bytes of each matrix's codes, or of its scales."""
-    parts = (matrix.data if dtype == _CODES else matrix.sources[1] for matrix in matrices)
-    return [Piece.computed(part.nbytes, part.read, [part]) for part in parts]
+def _weights_by_port(weights: ExpertWeights) -> dict[str, tuple[list[Piece], ir.DataType, tuple[int, int, int]]]:
+    count, inner, hidden = weights.sizes
+    pairs = list(zip(weights.gate, weights.up, strict=True))
+    gate_up = [interleave(_codes(gate), _codes(up), inner) for gate, up in pairs]
+    gate_up_scales = [interleave(_scales(gate), _scales(up), inner) for gate, up in pairs]
+    return {
+        "gate_up": (gate_up, _CODES, (count, 2 * inner, hidden // 2)),
+        "gate_up_scales": (gate_up_scales, _SCALES, (count, 2 * inner, hidden // _BLOCK)),
+        "down": (list(map(_codes, weights.down)), _CODES, (count, hidden, inner // 2)),
+        "down_scales": (list(map(_scales, weights.down)), _SCALES, (count, hidden, inner // _BLOCK)),
+    }
+
+
+def _codes(matrix: StoredTensor) -> Piece:
+    return Piece.computed(matrix.data.nbytes, matrix.data.read, [matrix.data])
+
+
+def _scales(matrix: StoredTensor) -> Piece:
+    assert matrix.scales is not None
+    return _codes(matrix.scales)
 
 
 def _ones(build: TypedBuilder, shape: ir.Value) -> ir.Value:
