@@ -1,0 +1,1 @@
+"""Checking a whole export against transformers, one layer at a time."""
