@@ -87,6 +87,16 @@ def test_no_more_logits_are_computed_than_the_padding_needs():
     assert session.sizes == [(5, 2), (5, 1), (5, 3)]
 
 
+def test_a_bfloat16_model_takes_logits_to_keep():
+    model = summing_model(TABLE)
+    model.graph.node[-1].output[0] = "wide_logits"
+    model.graph.node.append(onnx.helper.make_node("Cast", ["wide_logits"], ["logits"], to=onnx.TensorProto.BFLOAT16))
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
+    logits = Decoder(Session(model)).next_logits([[1, 2, 3]])
+    assert logits.dtype.name == "bfloat16"
+    np.testing.assert_array_equal(logits[0].astype(int), TABLE[[1, 2, 3]].sum(0))
+
+
 @pytest.mark.parametrize("method", ["step", "next_logits"])
 def test_a_failure_in_a_later_chunk_changes_nothing(method):
     decoder = Decoder(WatchedSession(), chunk_size=2)
