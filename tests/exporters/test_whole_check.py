@@ -1,6 +1,7 @@
 """The check of a whole export passes a right graph, and fails each fault that is planted in it."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +20,7 @@ from support.whole_models import BOS, edit_weights, export, save_mhc_llama, save
 
 @dataclasses.dataclass
 class Exported:
-    folder: object
+    folder: Path
     dtype: str
 
     def __post_init__(self):

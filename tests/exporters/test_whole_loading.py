@@ -8,6 +8,7 @@ from mhc_exporters.checkpoint.source import open_checkpoint
 from mhc_exporters.checkpoint.whole import loading, memory
 from mhc_exporters.checkpoint.whole.unused import count_left_over
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.io.stored import StoredTensor
 from support.cli import mhc_onnx_command
 from support.whole_models import configure, edit_weights, export, save_mhc_llama, save_model
 
@@ -132,11 +133,12 @@ def quantise(folder):
     return codes.float() * scales[torch.arange(40) // 16][:, torch.arange(32) // 24]
 
 
-def test_fp8_is_dequantised_by_both_readers(folder):
+def test_fp8_is_dequantised_by_two_readers(folder, monkeypatch):
     save_model(folder)
     expected = quantise(folder)
     checkpoint = open_checkpoint(str(folder), "bfloat16", False)
     assert loading.load_model(checkpoint).model.get_parameter(UP).equal(expected.bfloat16())
+    monkeypatch.setattr(StoredTensor, "read", lambda *args: pytest.fail("the export's own dequantiser"))
     assert loading.load_reference(checkpoint).get_parameter(UP).equal(expected.bfloat16().float())
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+import transformers
 from torch import Tensor
 
 from mhc_exporters.checkpoint.reference_weights import read_reference
@@ -60,10 +62,21 @@ class _LazyTensor:
         return self.read(self.shards, self.name)[index]
 
 
+@contextlib.contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers warns that unexpected tensors "can be ignored", just before the export refuses them."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
 def _load(checkpoint: Checkpoint, read: Callable[[Shards, str], Tensor]) -> Loaded:
     outline = checkpoint.outline()
     tensors = {name: _LazyTensor(checkpoint.shards, name, read) for name in checkpoint.shards.names}
-    with reading(checkpoint.source):
+    with reading(checkpoint.source), _without_load_report():
         model, found = type(outline).from_pretrained(
             None,
             config=outline.config,
