@@ -82,11 +82,11 @@ def test_a_slow_tokenizer_is_converted(bare, model):
     assert_same_tokens(bare, model)
 
 
-def test_a_checkpoint_without_a_tokenizer_leaves_no_folder_not_even_an_earlier_one(bare, checkpoint, model, caplog):
+def test_a_checkpoint_without_a_tokenizer_leaves_no_folder_not_even_an_earlier_one(bare, checkpoint, model, capsys):
     keep(checkpoint, model)
     assert keep(bare, model) == []
     assert names_beside(model) == []
-    assert "tokenizer" not in caplog.text
+    assert "tokenizer" not in capsys.readouterr().err
 
 
 def test_nothing_of_an_earlier_export_stays(checkpoint, model):
@@ -98,14 +98,14 @@ def test_nothing_of_an_earlier_export_stays(checkpoint, model):
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "chat_template.jinja"], ids=["added", "edited"])
-def test_a_folder_that_the_user_changed_is_set_aside(checkpoint, model, name, caplog):
+def test_a_folder_that_the_user_changed_is_set_aside(checkpoint, model, name, capsys):
     keep(checkpoint, model)
     for content in ("first", "second"):
         (text_folder(model) / name).write_text(content)
         assert keep(checkpoint, model) == FILES
     assert (model.parent / "model.onnx.tokenizer.old1" / name).read_text() == "first"
     assert (model.parent / "model.onnx.tokenizer.old2" / name).read_text() == "second"
-    assert "model.onnx.tokenizer.old2" in caplog.text
+    assert "model.onnx.tokenizer.old2" in capsys.readouterr().err
     assert Tokenizer(text_folder(model)).chat_template() == CHAT_TEMPLATE
 
 
@@ -119,14 +119,14 @@ def test_a_link_to_another_models_folder_is_not_followed(bare, checkpoint, model
 
 
 @pytest.mark.parametrize("damage", ["cut off", "missing"])
-def test_a_damaged_tokenizer_is_a_warning_and_leaves_no_folder(checkpoint, model, damage, caplog):
+def test_a_damaged_tokenizer_is_a_warning_and_leaves_no_folder(checkpoint, model, damage, capsys):
     keep(checkpoint, model)
     (checkpoint / "tokenizer.json").write_text('{"version": ')
     if damage == "missing":
         (checkpoint / "tokenizer.json").unlink()
         (checkpoint / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     assert keep(checkpoint, model) == []
-    assert "The tokenizer was not kept" in caplog.text
+    assert "The tokenizer was not kept" in capsys.readouterr().err
     assert names_beside(model) == []
 
 

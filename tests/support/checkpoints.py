@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -74,4 +73,4 @@ def load_dequantised(folder, dtype=torch.float32):
 def logits_of_each_row(model, input_ids, mask):
     """For the real tokens, in order: [tokens, vocabulary]."""
     rows = zip(torch.as_tensor(input_ids), torch.as_tensor(mask).bool(), strict=True)
-    return np.concatenate([model(ids[real][None], use_cache=False).logits[0].float().numpy() for ids, real in rows])
+    return torch.cat([model(ids[real][None], use_cache=False).logits[0] for ids, real in rows])

@@ -15,12 +15,13 @@ from mhc_graph_ops.io.structure import check_structure, has_only_valid_text
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
 
-__all__ = ["MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load"]
+__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load"]
 
 PathLike = str | os.PathLike[str]
 ModelSource = PathLike | bytes | onnx.ModelProto
 
 MAX_PROTO_BYTES = 2**31 - 1
+MANIFEST = "stages.json"  # in a folder of stages
 
 _LOADED_FROM = "mhc.data_files"
 _EXPORT_IT = "Export the model to ONNX first, with `mhc-onnx export` or `mhc_onnx.torch.export`."
@@ -84,6 +85,8 @@ def _root_cause(error: BaseException) -> BaseException:
 
 def _read(path: Path) -> bytes:
     try:
+        if (path / MANIFEST).is_file():
+            raise MhcError(f"'{path}' is a folder of stages. Name one stage's file, or the model that was split.")
         if path.is_dir():
             raise MhcError(f"'{path}' is a folder. Name the .onnx file, or make one with `mhc-onnx export`.")
         if path.stat().st_size > MAX_PROTO_BYTES or not path.is_file():

@@ -15,11 +15,10 @@ from typing import TypeGuard
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.io.loading import PathLike, load
+from mhc_graph_ops.io.loading import MANIFEST, PathLike, load
 
 __all__ = ["MANIFEST", "VERSION", "Stages", "check_wiring", "is_staged", "past_of", "read_stages", "write_manifest"]
 
-MANIFEST = "stages.json"
 VERSION = 1
 
 _FORMAT = "mhc-onnx stages"

@@ -25,9 +25,9 @@ def run_with_bfloat16(
     for name, array in arrays.items():
         if array.dtype == BFLOAT16:
             value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16_CODE)
-            binding.bind_ortvalue_input(name, value)
-        else:
-            binding.bind_cpu_input(name, array)
+        else:  # not bind_cpu_input, which does not find an input that has a default
+            value = ort.OrtValue.ortvalue_from_numpy(array)
+        binding.bind_ortvalue_input(name, value)
     distinct = list(dict.fromkeys(names))
     for name in distinct:
         binding.bind_output(name)

@@ -149,7 +149,7 @@ class _OneFile:
 
 
 def _runtime_version() -> tuple[int, ...]:
-    return tuple(map(int, ort.__version__.split(".")[:2]))
+    return tuple(map(int, ort.__version__.split(".")[:3]))
 
 
 def _gist(error: Exception) -> str:
