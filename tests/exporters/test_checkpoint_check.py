@@ -124,8 +124,10 @@ def changed_weight(name, change):
     return lambda model: set_weight(weight(model, name), change(weight(model, name).const_value.numpy()))
 
 
-def worst_entries_selected(model):
-    insert_before_input(nodes(model, "TopK", 1)[0], 0, "Neg")
+def other_angles(model):
+    """Of the compressed entries only, which the first tokens of a text do not see."""
+    cosines = nodes(model, "Cos", 0)
+    insert_before_input(cosines[-1], 0, "Sin")
 
 
 def two_experts_swapped(model):
@@ -133,9 +135,8 @@ def two_experts_swapped(model):
     set_weight(down, down.const_value.numpy()[[1, 0, *range(2, CONFIG["n_routed_experts"])]])
 
 
-def first_logits_kept(model):
+def all_logits_kept(model):
     (negation,) = (node for node in model.graph if node.name == "keep_last/Neg")
-    negation.replace_input_with(0, negation.outputs[0].consumers()[0].inputs[3])
     insert_before_input(negation, 0, "Sub", negation.inputs[0])
 
 
@@ -151,13 +152,18 @@ FAULTS = {
     "the last norm's epsilon": (norm_epsilon("head", -1), "head", "the logits"),
     "a window that forgets": (forgotten("0.key"), "layer 0", "h_out (attention"),
     "a compressor that forgets": (forgotten("0.compressor_tail"), "layer 0", "h_out (attention"),
+    "compressed entries rotated wrongly": (other_angles, "layer 0", "h_out (attention"),
     "an indexer that forgets": (forgotten("1.indexer_key"), "layer 1", "a top-k choice (attention"),
-    "an indexer that picks the worst": (worst_entries_selected, "layer 1", "a top-k choice (attention"),
+    "an indexer that picks the worst": (
+        changed_weight("weights_proj.weight", np.negative),
+        "layer 1",
+        "a top-k choice (attention",
+    ),
     "a router without its bias": (changed_weight("correction_bias", np.zeros_like), "layer 1", "a top-k choice (MLP"),
     "another hash table": (changed_weight("tid2eid", lambda table: table[::-1]), "layer 0", "h_out (MLP"),
     "two experts swapped": (two_experts_swapped, "layer 0", "h_out (MLP"),
     "embeddings shifted": (changed_weight("embed_tokens.weight", lambda w: np.roll(w, 1, 0)), "embedding", "the"),
-    "logits_to_keep ignored": (first_logits_kept, "head", "the last logits"),
+    "logits_to_keep ignored": (all_logits_kept, "head", "the last logits"),
 }
 
 

@@ -21,7 +21,7 @@ class Check:
     error: float
     tolerance: float
     passed: bool
-    near_ties: int = 0  # tokens that chose another expert than PyTorch did, where rounding can explain that
+    near_ties: int = 0  # choices of experts or entries that differ from PyTorch's, where rounding can explain that
 
 
 @dataclasses.dataclass(frozen=True)

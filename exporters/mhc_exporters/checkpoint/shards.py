@@ -76,7 +76,8 @@ class Shards:
     def scale_name(self, name: str) -> str | None:
         """DeepSeek-V4 calls the scales of `w1.weight` `w1.scale`, and other checkpoints `w1.weight_scale_inv`."""
         candidates = [f"{name}_scale_inv"]
-        if name.endswith(".weight"):
+        # An unquantised module may have a parameter called `scale` beside its weight, as a hyper-connection does.
+        if name.endswith(".weight") and (self.quantisation is not None or self._has_codes_and_scale(name)):
             candidates.append(name.removesuffix("weight") + "scale")
         return next((candidate for candidate in candidates if candidate in self._file_of), None)
 
@@ -125,6 +126,9 @@ class Shards:
                 "Correct weight_block_size in config.json, or download the checkpoint again."
             )
         return dataclasses.replace(codes, scales=dataclasses.replace(scales, shape=grid), block=block)
+
+    def _has_codes_and_scale(self, name: str) -> bool:
+        return name.removesuffix("weight") + "scale" in self._file_of and self._raw(name).dtype in _CODE_TYPES
 
     def _raw(self, name: str) -> StoredTensor:
         file = self._file_of[name]

@@ -86,7 +86,7 @@ class PartialOutput:
             for count, part in enumerate(placed[done:], done + 1):
                 for offset, tensor in part.items():
                     file.seek(offset)
-                    tensor.tofile(file)
+                    tensor.tofile(file)  # type: ignore[attr-defined]
                     advance(tensor.nbytes)
                 file.flush()
                 os.fsync(file.fileno())

@@ -24,7 +24,7 @@ _SHARE_OF_MEMORY_FOR_WIDENING = 0.25
 def keep_weights_mapped(
     model: ir.Model, options: ort.SessionOptions, low_memory: bool | None, share: float
 ) -> list[str]:
-    """Takes a widened model, which may use `share` of the memory. Sets `options`, and returns optimisers to turn off."""
+    """Takes a widened model, which may use `share` of the memory. Sets `options`; returns the optimisers to skip."""
     external_bytes = sum(tensor.nbytes for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor))
     if low_memory is False or (low_memory is None and external_bytes <= share * _MOST_BYTES_TO_PACK):
         return []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 from mhc_exporters.checkpoint.layerwise.steps import EmbeddingStep, HeadStep, LayerStep
-from mhc_exporters.checkpoint.rounding import token_errors
+from mhc_exporters.checkpoint.measures import token_errors
 from mhc_exporters.checkpoint.source import PLAIN_CODE
 from mhc_exporters.families.adapt import changed_internal, exportable
 from mhc_exporters.families.family import Family

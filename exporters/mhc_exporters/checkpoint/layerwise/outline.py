@@ -77,7 +77,7 @@ class Outline:
 
 
 def filled(module: nn.Module, weights: dict[str, Tensor]) -> Any:
-    """A copy of a module on the meta device, with these weights. Rotary tables are in no checkpoint, and are rebuilt."""
+    """A copy of a weightless module, with these weights. Rotary tables are in no checkpoint, and are rebuilt."""
     holder = nn.ModuleList([copy.deepcopy(module)]).requires_grad_(False)
     holder[0].load_state_dict(weights, assign=True)
     for name, child in list(holder.named_modules()):

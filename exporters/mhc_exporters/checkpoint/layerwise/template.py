@@ -32,7 +32,7 @@ _MOST_VALUES_TO_CAST = 2**22
 
 @dataclasses.dataclass(frozen=True)
 class WeightUse:
-    """A weight as the graph wants it: in `dtype` and `shape`, then put through `edits`, such as ("Transpose", (1, 0))."""
+    """A weight is read in `dtype` and `shape`, and then put through `edits`, such as ("Transpose", (1, 0))."""
 
     name: str  # within the traced module
     dtype: ir.DataType

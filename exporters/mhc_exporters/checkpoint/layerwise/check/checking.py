@@ -1,10 +1,9 @@
-"""The check from the embedding to the head. It stops at the first layer that fails, and resumes where it was stopped."""
+"""The check from the embedding to the head. It stops at the first layer that fails, and can be resumed."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,16 @@ import torch
 
 from mhc_exporters.checkpoint.last_logits import KEEP_INPUT
 from mhc_exporters.checkpoint.layerwise.check import judging
-from mhc_exporters.checkpoint.layerwise.check.following import follow
-from mhc_exporters.checkpoint.layerwise.check.judging import Measure
+from mhc_exporters.checkpoint.layerwise.check.following import Expected, follow
+from mhc_exporters.checkpoint.layerwise.check.judging import WorstToken
 from mhc_exporters.checkpoint.layerwise.check.reference import Reference
 from mhc_exporters.checkpoint.layerwise.check.sections import Flow, Observed, Section, Sections, run_section
 from mhc_exporters.checkpoint.layerwise.check.texts import Text, make_texts, probe_streams
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 from mhc_exporters.checkpoint.layerwise.weights import Weights
+from mhc_exporters.checkpoint.measures import measure_output
 from mhc_exporters.checkpoint.report import Check
-from mhc_exporters.checkpoint.rounding import Rounding
+from mhc_exporters.checkpoint.rounding import roundings
 from mhc_graph_ops.io import atomic_output, load
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.session import Session
@@ -83,32 +83,23 @@ class _Checker:
                 shape = (*run.text.ids.shape, self._outline.config.hc_mult, self._outline.config.hidden_size)
                 run.streams = np.random.default_rng(0).standard_normal(shape, np.float32).astype(self._dtype)
             return []
-        measures = []
+        found = []
         for run, observed in zip(self._runs, self._observe(self._sections.embedding(), seed=0), strict=True):
             text = run.text
             expected = self._reference.start(text.unpadded(text.ids))[0]
-            measure = judging.once_rounded("the streams", text.unpadded(observed.values["y"]), expected, text.is_real)
-            measures.append(_located(measure, text.name))
-        return [_summary("embedding", measures, self._tokens)]
+            measure = judging.once_rounded("the streams", text.unpadded(observed.values["y"]), expected)
+            found.append(judging.worst_token(measure, text, text.name))
+        return [judging.summarise("embedding", found, self._tokens)]
 
     def layer(self, index: int) -> Check:
         first = 2 * (index - self._outline.layers.start)
         by_site = [self._observe(self._sections.site(number), seed=number) for number in (first, first + 1)]
         layer = self._reference.layer(index)
-        measures: list[Measure] = []
-        ties = 0
+        found = []
         with self._outline.family.in_slices(layer):
             for run, *observed in zip(self._runs, *by_site, strict=True):
-                options = run.options[index] | ({} if run.selected is None else {"prev_topk_indices": run.selected})
-                exact, run.selected = follow(layer, options, run.text, observed)
-                found = list(self._judge(run.text, observed, exact, [None, None]))
-                if _may_be_rounding(found):
-                    with Rounding(self._outline.dtype):
-                        rounded, _ = follow(layer, options, run.text, observed)
-                    found = list(self._judge(run.text, observed, exact, rounded))
-                measures += found
-                ties += sum(judging.near_ties(run.text, site) for site in exact)
-        return _summary(f"layer {index}", measures, self._tokens, ties)
+                found += self._judge_layer(layer, index, run, observed)
+        return judging.summarise(f"layer {index}", found, self._tokens)
 
     def head(self) -> Check:
         """On the first tokens of each row, BOS among them, and on the last."""
@@ -116,31 +107,26 @@ class _Checker:
         probe = probe_streams(self._outline, 2 * _HEAD_TOKENS, seed=0).astype(self._dtype)
         streams = np.stack([*(np.concatenate([row[:_HEAD_TOKENS], row[-_HEAD_TOKENS:]]) for row in rows), probe])
         mask = np.ones(streams.shape[:2], np.int64)
-        text = Text("head", mask, mask, (streams.shape[1],))
-        section = self._sections.head()
-        session = Session(section.model, low_memory=True)
-        feeds = {str(section.streams): streams}
-        (logits,) = session.run([section.watched["logits"]], feeds)
-        (last,) = session.run([section.watched["logits"]], feeds | {KEEP_INPUT: np.ones(1, np.int64)})
-        results = {"the logits": text.unpadded(logits.copy()), "the last logits": text.unpadded(last.copy())}
-        del session, logits, last
+        text = Text("first and last tokens", mask, mask, (streams.shape[1],))
+        logits, last = map(text.unpadded, self._run_head(streams))
+        # Asked for its last logits, the graph must give the same as it does among all of them.
+        with_last = torch.cat([logits[:, :-1], last], 1) if last.shape[1] == 1 else torch.full_like(logits, torch.nan)
+        wide = text.unpadded(streams).float()
+        exact = self._reference.logits(wide)
 
-        def judge(rounded: torch.Tensor | None) -> list[Measure]:
-            kept = [np.s_[:, :], np.s_[:, -1:]]
-            return [
-                judging.sublayer_output(
-                    name, ours, exact[part], None if rounded is None else rounded[part], text.is_real[part]
-                )
-                for (name, ours), part in zip(results.items(), kept, strict=True)
-            ]
+        def judge(rounded: list[torch.Tensor]) -> list[WorstToken]:
+            results = {"the logits": logits, "the last logits": with_last}
+            measures = [measure_output(name, ours, exact, rounded, ours.dtype) for name, ours in results.items()]
+            return [judging.worst_token(measure, text, text.name, depends_on_rounding=True) for measure in measures]
 
-        exact = self._reference.logits(text.unpadded(streams).float())
-        measures = judge(None)
-        if _may_be_rounding(measures):
-            with Rounding(self._outline.dtype):
-                rounded = self._reference.logits(text.unpadded(streams).float())
-            measures = judge(rounded)
-        return _summary("head", measures, mask.size)
+        found = judge([])
+        if judging.may_be_rounding(found):
+            rounded = []
+            for rounding in roundings(self._outline.dtype):
+                with rounding:
+                    rounded.append(self._reference.logits(wide))
+            found = judge(rounded)
+        return judging.summarise("head", found, mask.size)
 
     def can_resume_at(self, index: int) -> bool:
         return self._outline.family.selection_width(self._outline.config, index) is None
@@ -173,24 +159,33 @@ class _Checker:
             results.append(observed)
         return results
 
-    def _judge(self, text: Text, *by_site: Iterable[Any]) -> Iterator[Measure]:
-        for name, observed, exact, rounded in zip(_SITE_NAMES, *by_site, strict=True):
-            for measure in judging.judge_site(text, observed, exact, rounded, self._outline.dtype):
-                yield _located(measure, f"{name}, {text.name}")
+    def _run_head(self, streams: np.ndarray) -> list[np.ndarray]:
+        """All the logits, and then the last ones alone."""
+        section = self._sections.head()
+        session = Session(section.model, low_memory=True)
+        names = [section.watched["logits"]]
+        feeds = {str(section.streams): streams}
+        return [session.run(names, feeds | keep)[0].copy() for keep in ({}, {KEEP_INPUT: np.ones(1, np.int64)})]
 
+    def _judge_layer(self, layer: Any, index: int, run: _Run, observed: list[Observed]) -> list[WorstToken]:
+        text = run.text
+        options = run.options[index] | ({} if run.selected is None else {"prev_topk_indices": run.selected})
+        exact, run.selected = follow(layer, options, text, observed)
 
-def _located(measure: Measure, where: str) -> Measure:
-    return dataclasses.replace(measure, value=f"{measure.value} ({where})")
+        def judge(rounded: list[list[Expected]]) -> list[WorstToken]:
+            found: list[WorstToken] = []
+            for site, name in enumerate(_SITE_NAMES):
+                noisy = [sites[site] for sites in rounded]
+                found += judging.judge_site(text, f"{name}, {text.name}", observed[site], exact[site], noisy)
+            return found
 
-
-def _may_be_rounding(measures: list[Measure]) -> bool:
-    """Whether it is worth a second run of PyTorch, to see how far rounding alone moves the values that failed."""
-    failed = [measure for measure in measures if not measure.passed]
-    return bool(failed) and all(measure.depends_on_rounding and measure.error < torch.inf for measure in failed)
-
-
-def _summary(name: str, measures: list[Measure], tokens: int, near_ties: int = 0) -> Check:
-    """Names the first value that failed, since later ones may only follow from it, or else the nearest to failing."""
-    nearest = max(measures, key=lambda measure: measure.error / measure.tolerance)
-    shown = next((measure for measure in measures if not measure.passed), nearest)
-    return Check(name, shown.value, tokens, shown.error, shown.tolerance, shown.passed, near_ties)
+        found = judge([])
+        rounded = []
+        for rounding in roundings(self._outline.dtype):
+            if not judging.may_be_rounding(found):
+                break
+            with rounding.sparing_angles(layer), rounding:
+                sites, _ = follow(layer, options, text, observed)
+            rounded.append([Expected({"h_out": site.values["h_out"]}, site.choices) for site in sites])
+            found = judge(rounded)
+        return found

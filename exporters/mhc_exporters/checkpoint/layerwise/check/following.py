@@ -27,8 +27,7 @@ class Choice:
     """A top-k. Each tensor is [B,S,groups,...], with one group but for a router that first ranks groups of experts."""
 
     scores: Tensor
-    best: Tensor  # the scores of PyTorch's own picks, in order
-    picked: Tensor  # those of the export's picks, in order
+    chosen: Tensor  # by the export
 
 
 @dataclasses.dataclass
@@ -109,7 +108,6 @@ class _Site(TorchFunctionMode):
         ours = self._text.unpadded(self._observed.choices[number]).reshape(*table.shape[:3], -1)
         ours = ours[..., : own_indices.shape[-1]].clamp(0, table.shape[-1] - 1)
         indices = torch.where(self._text.is_real[:, :, None, None], ours, own_indices)
+        self.expected.choices.append(Choice(table, indices))
         picked = table.gather(3, indices)
-        best = table.gather(3, own_indices)
-        self.expected.choices.append(Choice(table, best.sort(3).values, picked.sort(3).values))
         return torch.return_types.topk((picked.reshape_as(own.values), indices.reshape_as(own.indices)))

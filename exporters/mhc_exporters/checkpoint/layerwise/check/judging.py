@@ -3,80 +3,91 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from mhc_exporters.checkpoint.layerwise.check.following import Choice, Expected
+from mhc_exporters.checkpoint.layerwise.check.following import Expected
 from mhc_exporters.checkpoint.layerwise.check.sections import Observed
 from mhc_exporters.checkpoint.layerwise.check.texts import Text
-from mhc_exporters.checkpoint.rounding import OWN_ERROR_FACTOR, token_errors, usual_tolerance
+from mhc_exporters.checkpoint.measures import (
+    Measure,
+    measure_choice,
+    measure_output,
+    measure_small_channels,
+    token_errors,
+    usual_tolerance,
+)
+from mhc_exporters.checkpoint.report import Check
 
-__all__ = ["Measure", "judge_site", "near_ties", "once_rounded", "sublayer_output"]
+__all__ = ["WorstToken", "judge_site", "may_be_rounding", "once_rounded", "summarise", "worst_token"]
 
 # Gates are float32 in a model of any type, and lie between 0 and 2.
 _GATE_TOLERANCE = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
-class Measure:
-    """The worst token's error in one value."""
+class WorstToken:
+    """The token that is nearest to failing in one value, or farthest past it."""
 
     value: str
     error: float
     tolerance: float
-    depends_on_rounding: bool = False  # if so, PyTorch's own error may justify a wider tolerance
+    depends_on_rounding: bool  # if so, PyTorch's own error may justify a wider tolerance
+    near_ties: int = 0
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
 
+def worst_token(measure: Measure, text: Text, where: str, *, depends_on_rounding: bool = False) -> WorstToken:
+    errors = measure.errors[text.is_real].nan_to_num(torch.inf, torch.inf)
+    tolerances = measure.tolerances.expand_as(measure.errors)[text.is_real]
+    worst = (errors / tolerances).argmax()
+    return WorstToken(f"{measure.value} ({where})", float(errors[worst]), float(tolerances[worst]), depends_on_rounding)
+
+
 def judge_site(
-    text: Text, observed: Observed, exact: Expected, rounded: Expected | None, dtype: torch.dtype
-) -> Iterator[Measure]:
-    """`rounded` is the same run of PyTorch with every result rounded to `dtype`, where that was made."""
-    is_real = text.is_real
+    text: Text, where: str, observed: Observed, exact: Expected, rounded: Sequence[Expected]
+) -> Iterator[WorstToken]:
+    """In the order in which the values are computed. `rounded` are runs of PyTorch under Rounding, if any were made."""
     ours = {role: text.unpadded(observed.values[role]) for role in exact.values}
+    dtype = ours["h_out"].dtype
     for role in ("h_post", "h_res"):
-        yield Measure(role, _worst((ours[role] - exact.values[role]).abs()[is_real]), _GATE_TOLERANCE)
-    yield once_rounded("h_in", ours["h_in"], exact.values["h_in"], is_real)
+        errors = (ours[role] - exact.values[role]).abs().flatten(2).amax(2)
+        yield worst_token(Measure(role, errors, torch.tensor(_GATE_TOLERANCE)), text, where)
+    yield worst_token(once_rounded("h_in", ours["h_in"], exact.values["h_in"]), text, where)
+
     for number, choice in enumerate(exact.choices):
-        own = 0.0 if rounded is None else _worst(_gaps(choice, choice.scores, rounded.choices[number].scores)[is_real])
-        tolerance = max(usual_tolerance(dtype) / 2, OWN_ERROR_FACTOR * own)
-        yield Measure("a top-k choice", _worst(_gaps(choice, choice.best, choice.picked)[is_real]), tolerance, True)
-    yield sublayer_output("h_out", ours["h_out"], exact.values["h_out"], rounded and rounded.values["h_out"], is_real)
-    yield once_rounded("y", ours["y"], exact.values["y"], is_real)
+        noisy = [run.choices[number].scores for run in rounded]
+        measure = measure_choice(choice.chosen, choice.scores, noisy, usual_tolerance(dtype) / 2)
+        near_ties = (measure.errors > 0) & (measure.errors <= measure.tolerances) & text.is_real
+        worst = worst_token(measure, text, where, depends_on_rounding=True)
+        yield dataclasses.replace(worst, near_ties=int(near_ties.sum()))
+
+    h_out = (ours["h_out"], exact.values["h_out"], [run.values["h_out"] for run in rounded])
+    for measure in (measure_output("h_out", *h_out, dtype), measure_small_channels("h_out", *h_out, None, dtype)):
+        yield worst_token(measure, text, where, depends_on_rounding=True)
+    yield worst_token(once_rounded("y", ours["y"], exact.values["y"]), text, where)
 
 
-def once_rounded(name: str, ours: Tensor, exact: Tensor, is_real: Tensor) -> Measure:
+def once_rounded(value: str, ours: Tensor, exact: Tensor) -> Measure:
     """For a value that is computed in float32 and then rounded, and so may be off by one step of its type."""
     tolerance = max(torch.finfo(ours.dtype).eps, usual_tolerance(torch.float32))
-    return Measure(name, _worst(token_errors(ours, exact.to(ours.dtype))[is_real]), tolerance)
+    return Measure(value, token_errors(ours, exact.to(ours.dtype)), torch.tensor(tolerance))
 
 
-def sublayer_output(name: str, ours: Tensor, exact: Tensor, rounded: Tensor | None, is_real: Tensor) -> Measure:
-    own = 0.0 if rounded is None else _worst(token_errors(rounded, exact)[is_real])
-    tolerance = usual_tolerance(ours.dtype)
-    if own < torch.inf:
-        tolerance = max(tolerance, OWN_ERROR_FACTOR * own)
-    return Measure(name, _worst(token_errors(ours, exact)[is_real]), tolerance, depends_on_rounding=True)
+def may_be_rounding(found: Sequence[WorstToken]) -> bool:
+    """Whether it is worth more runs of PyTorch, to see how far rounding alone moves the values that failed."""
+    failed = [worst for worst in found if not worst.passed]
+    return bool(failed) and all(worst.depends_on_rounding and worst.error < torch.inf for worst in failed)
 
 
-def near_ties(text: Text, exact: Expected) -> int:
-    """How many tokens picked something else than PyTorch did."""
-    differs = torch.zeros_like(text.is_real)
-    for choice in exact.choices:
-        differs |= (choice.best != choice.picked).flatten(2).any(2)
-    return int(differs[text.is_real].sum())
-
-
-def _gaps(choice: Choice, first: Tensor, second: Tensor) -> Tensor:
-    """Differences between scores, as shares of the token's largest. An entry that is masked on both sides has none."""
-    largest = choice.scores.nan_to_num(neginf=0).abs().amax(3, keepdim=True)
-    return torch.where(first == second, 0, (first - second).abs() / largest)
-
-
-def _worst(errors: Tensor) -> float:
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+def summarise(name: str, found: Sequence[WorstToken], tokens: int) -> Check:
+    """Names the first value that failed, since later ones may only follow from it, or else the nearest to failing."""
+    nearest = max(found, key=lambda worst: worst.error / worst.tolerance)
+    shown = next((worst for worst in found if not worst.passed), nearest)
+    near_ties = sum(worst.near_ties for worst in found)
+    return Check(name, shown.value, tokens, shown.error, shown.tolerance, shown.passed, near_ties)

@@ -107,7 +107,7 @@ class Sections:
         functions = [function.clone() for function in self._model.functions.values()]
         return Section(
             ir.Model(graph, ir_version=self._model.ir_version, functions=functions),
-            streams and streams.name,
+            None if streams is None else streams.name,
             {role: str(value and value.name) for role, value in watched.items()},
             [str(value.name) for value in choices],
             [str(value.name) for value in passed_on],

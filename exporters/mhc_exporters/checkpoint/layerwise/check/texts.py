@@ -44,7 +44,7 @@ class Text:
         return self.unpadded(self.mask) > 0
 
     def unpadded(self, array: np.ndarray) -> torch.Tensor:
-        """[B,S,...] with each row's real tokens first and zeros after them. To a causal model, each row is then alone."""
+        """[B,S,...] with each row's real tokens first and zeros after them, which a causal model does not see."""
         tensor = _as_tensor(array)
         if self.mask.all():
             return tensor

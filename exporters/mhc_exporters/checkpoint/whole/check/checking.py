@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_exporters.checkpoint.report import Check
-from mhc_exporters.checkpoint.source import Checkpoint
-from mhc_exporters.checkpoint.whole.boundaries import EMBEDDING, HEAD, HEAD_INPUT, part_ending_at
-from mhc_exporters.checkpoint.whole.check.graph_run import GraphRun, Row
-from mhc_exporters.checkpoint.whole.check.measures import (
+from mhc_exporters.checkpoint.measures import (
     Measure,
     measure_choice,
     measure_output,
     measure_small_channels,
 )
+from mhc_exporters.checkpoint.report import Check
+from mhc_exporters.checkpoint.source import Checkpoint
+from mhc_exporters.checkpoint.whole.boundaries import EMBEDDING, HEAD, HEAD_INPUT, part_ending_at
+from mhc_exporters.checkpoint.whole.check.graph_run import GraphRun, Row
 from mhc_exporters.checkpoint.whole.check.parts import LOGITS, Part, find_parts
 from mhc_exporters.checkpoint.whole.check.reference_run import Trace, run_exactly, run_with_rounding
 from mhc_exporters.checkpoint.whole.check.sites import measure_sites
@@ -96,7 +96,7 @@ def _judge_row(
         on_near_tie = torch.zeros_like(row.ids, dtype=torch.bool)
         for index, routing in enumerate(exact.routings[end]):
             scores = [trace.routings[end][index].scores for trace in rounded]
-            measure = measure_choice(routing.chosen, routing.scores, scores, dtype)
+            measure = measure_choice(routing.chosen, routing.scores, scores, torch.finfo(dtype).eps)
             verdict.add(measure, row.steps)
             on_near_tie |= (measure.errors > 0) & (measure.errors <= measure.tolerances)
         verdict.near_ties += int(on_near_tie.sum())
@@ -111,7 +111,7 @@ def _measure_values(
     yield measure_output({LOGITS: "logits", HEAD_INPUT: "input"}.get(end, "output"), actual, expected, noisy, dtype)
     if end in (EMBEDDING, LOGITS):
         return
-    layer_input = torch.zeros_like(actual)
+    layer_input = None
     if end != HEAD_INPUT and previous is not None and previous.shape == actual.shape:  # a residual layer
         layer_input = previous
-    yield measure_small_channels(actual, expected, noisy, layer_input, dtype)
+    yield measure_small_channels("output", actual, expected, noisy, layer_input, dtype)

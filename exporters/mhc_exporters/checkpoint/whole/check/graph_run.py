@@ -48,10 +48,6 @@ class GraphRun:
         self.weights: dict[str, Tensor] = {}
         values = ir.convenience.create_value_mapping(graph)
         graph.outputs.extend(values[name] for name in (*self._inner, *self._weight_names))
-        # onnxruntime does not bind a NumPy array to an input with a default, so each step feeds that itself.
-        default_keep = graph.initializers.pop(KEEP_INPUT).const_value
-        assert default_keep is not None
-        self._default_keep = default_keep.numpy()
         self._session = Session(model)
 
     def rows(self, text: Text) -> Iterator[Row]:
@@ -85,8 +81,9 @@ class GraphRun:
                 "input_ids": text.ids[:, start:stop],
                 "attention_mask": text.mask[:, :stop],
                 "position_ids": positions[:, start:stop],
-                KEEP_INPUT: np.array([_MOST_LOGITS], np.int64) if length > _MOST_LOGITS else self._default_keep,
             }
+            if length > _MOST_LOGITS:
+                feeds[KEEP_INPUT] = np.array([_MOST_LOGITS], np.int64)
             results = dict(zip(names, self._session.run(names, feeds | cache), strict=True))
             cache = {name: results.pop(present[name]) for name in cache}
             self.weights = {name: _to_torch(results.pop(name)) for name in self._weight_names}

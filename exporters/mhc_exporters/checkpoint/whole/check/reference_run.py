@@ -6,16 +6,14 @@ So no layer inherits the error of those before it. A router is given the graph's
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mhc_exporters.checkpoint.rounding import Rounding
+from mhc_exporters.checkpoint.rounding import Rounding, roundings
 from mhc_exporters.checkpoint.whole.boundaries import HEAD_INPUT, at_boundaries
 from mhc_exporters.checkpoint.whole.check.graph_run import Row
 from mhc_exporters.checkpoint.whole.check.parts import LOGITS, Part
@@ -25,9 +23,6 @@ from mhc_graph_ops.errors import MhcError, first_line
 __all__ = ["Routing", "Trace", "run_exactly", "run_with_rounding"]
 
 _TOP_K = (torch.topk, Tensor.topk)
-# One run may round luckily on a sensitive token, and so understate what rounding can do to it. Each of these factors
-# shifts the grid of representable numbers, for another run.
-_GRID_FACTORS = (1.0, 1.27, 1.59)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +46,17 @@ def run_exactly(model: Any, parts: dict[str, Part], row: Row) -> Trace:
 
 def run_with_rounding(model: Any, parts: dict[str, Part], row: Row, dtype: torch.dtype) -> list[Trace]:
     """A few runs that round each result to the precision of `dtype`, each in its own way."""
-    return [_trace(model, _Run(parts, row, _ShiftedRounding(dtype, factor)), row) for factor in _GRID_FACTORS]
+    traces = []
+    for rounding in roundings(dtype):
+        with rounding.sparing_angles(model):
+            traces.append(_trace(model, _Run(parts, row, rounding), row))
+    return traces
 
 
 @torch.no_grad()
 def _trace(model: Any, run: _Run, row: Row) -> Trace:
     try:
-        with at_boundaries(model, run.visit), _exact_angles(model, run), run:
+        with at_boundaries(model, run.visit), run:
             logits = model(input_ids=row.ids, use_cache=False).logits
     except Exception as error:  # the model's own code may raise anything
         raise MhcError(
@@ -68,24 +67,10 @@ def _trace(model: Any, run: _Run, row: Row) -> Trace:
     return run.trace
 
 
-class _ShiftedRounding:
-    def __init__(self, dtype: torch.dtype, factor: float) -> None:
-        self._call = Rounding(dtype).__torch_function__
-        self._factor = factor
-
-    def apply(self, result: Any, args: Any) -> Any:
-        """`result` came from a call with `args`. Rounding leaves alone what is not a new float32 tensor."""
-        if self._call(lambda *_: result, (), args) is result:
-            return result
-        rounded = self._call(torch.mul, (), (result, self._factor)) / self._factor
-        return torch.where(rounded.isinf(), result, rounded)  # a mask may be float32's lowest number
-
-
 class _Run(TorchFunctionMode):
-    def __init__(self, parts: dict[str, Part], row: Row, rounding: _ShiftedRounding | None) -> None:
+    def __init__(self, parts: dict[str, Part], row: Row, rounding: Rounding | None) -> None:
         super().__init__()
         self.trace = Trace()
-        self.is_paused = False
         self._parts = parts
         self._row = row
         self._rounding = rounding
@@ -106,7 +91,7 @@ class _Run(TorchFunctionMode):
             end = self._next_boundary()
             self.trace.sites[end].watch(self._parts[end], self._row.ids.shape[1], func, args, kwargs)
             return result
-        return result if self.is_paused else self._rounding.apply(result, args)
+        return self._rounding.apply(result, args)
 
     def _next_boundary(self) -> str:
         return next(name for name in self._parts if name not in self.trace.values)
@@ -126,14 +111,3 @@ class _Run(TorchFunctionMode):
 
     def _by_token(self, values: Tensor) -> Tensor:
         return values.reshape(*self._row.ids.shape, -1, values.shape[-1]).clone()
-
-
-@contextlib.contextmanager
-def _exact_angles(model: Any, run: _Run) -> Iterator[None]:
-    """Rotary angles are float32 in any model. Rounded to 16 bits, they would excuse almost any error."""
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if "Rotary" in type(module).__name__:
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(run, "is_paused", True)))
-                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(run, "is_paused", False)))
-        yield

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mhc_exporters.checkpoint.rounding import Rounding, token_errors, usual_tolerance
-from mhc_exporters.checkpoint.whole.check.measures import Measure, tolerances
+from mhc_exporters.checkpoint.measures import Measure, token_errors, tolerances, usual_tolerance
+from mhc_exporters.checkpoint.rounding import Rounding
 from mhc_exporters.checkpoint.whole.check.parts import Part
 from mhc_exporters.ops import formulas
 from mhc_exporters.ops.registration import ops
