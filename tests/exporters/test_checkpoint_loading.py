@@ -5,6 +5,7 @@ import math
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -142,6 +143,15 @@ def test_another_activation_and_a_tied_head(tmp_path, path):
     model.save_pretrained(tmp_path / "checkpoint")
     exported(tmp_path / "checkpoint", path)
     assert_gives_logits_of(model, path)
+
+
+@pytest.mark.slow
+def test_a_large_head_is_written_in_stretches(tmp_path, path):
+    checkpoint = random_checkpoint.write(tmp_path / "checkpoint", CONFIG | {"vocab_size": 20_000})
+    exported(checkpoint, path, "--dtype", "float32")
+    heads = [list(weight.dims) for weight in onnx.load(path).graph.initializer if "lm_head" in weight.name]
+    assert heads == [[128, 8192], [128, 8192], [128, 3616]]
+    assert_gives_logits_of(load_dequantised(checkpoint), path)
 
 
 def test_lowering_num_hidden_layers_is_the_only_edit_needed(checkpoint, path):

@@ -9,7 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.io.streaming import PIECE_BYTES, FileRange, Piece, StreamedTensor
+from mhc_graph_ops.io.streaming import PIECE_BYTES, FileRange, Piece
 
 __all__ = ["StoredTensor"]
 
@@ -36,21 +36,23 @@ class StoredTensor:
     shape: tuple[int, ...]
     scales: StoredTensor | None = None
     block: tuple[int, int] = (1, 1)
+    skipped_rows: int = 0  # of the first block, in a matrix that was cut out of a larger one
 
     @property
     def sources(self) -> list[FileRange]:
         return [self.data] if self.scales is None else [self.data, self.scales.data]
 
     def rows(self, start: int, stop: int) -> StoredTensor:
-        """A stretch of the first axis. In a quantised matrix, it must start where a block does."""
+        """A stretch of the first axis."""
         stop = min(stop, self.shape[0])
         row_bytes = self.data.nbytes // self.shape[0]
         data = self.data.part(start * row_bytes, (stop - start) * row_bytes)
-        scales = None
-        if self.scales is not None:
-            assert start % self._rows_per_scale == 0
-            scales = self.scales.rows(start // self._rows_per_scale, math.ceil(stop / self._rows_per_scale))
-        return dataclasses.replace(self, data=data, shape=(stop - start, *self.shape[1:]), scales=scales)
+        part = dataclasses.replace(self, data=data, shape=(stop - start, *self.shape[1:]))
+        if self.scales is None:
+            return part
+        first, skipped = divmod(start + self.skipped_rows, self._rows_per_scale)
+        scales = self.scales.rows(first, math.ceil((stop + self.skipped_rows) / self._rows_per_scale))
+        return dataclasses.replace(part, scales=scales, skipped_rows=skipped)
 
     def item(self, index: int) -> StoredTensor:
         """One matrix of a stack."""
@@ -74,8 +76,7 @@ class StoredTensor:
         parts = [self]
         if self.shape and self.data.nbytes:
             # Sized for the float32 values that a conversion goes through.
-            blocks = PIECE_BYTES // (4 * math.prod(self.shape[1:]) * self._rows_per_scale)
-            step = max(blocks, 1) * self._rows_per_scale
+            step = max(PIECE_BYTES // (4 * math.prod(self.shape[1:])), 1)
             parts = [self.rows(start, start + step) for start in range(0, self.shape[0], step)]
         return [part.piece(dtype) for part in parts]
 
@@ -84,16 +85,13 @@ class StoredTensor:
         nbytes = math.prod(self.shape) * dtype.bitwidth // 8
         return Piece.computed(nbytes, functools.partial(self.read, dtype), self.sources)
 
-    def streamed(self, dtype: ir.DataType, name: str | None = None) -> StreamedTensor:
-        return StreamedTensor(self.pieces(dtype), dtype, self.shape, name)
-
     @property
     def _rows_per_scale(self) -> int:
         return self.block[0] if len(self.shape) == 2 else 1
 
     def _scale(self, values: np.ndarray, scales: np.ndarray) -> None:
         height, width = self.block
-        scales = scales.repeat(height, axis=-2)[..., : self.shape[-2], :]
+        scales = scales.repeat(height, axis=-2)[..., self.skipped_rows :, :][..., : self.shape[-2], :]
         whole, rest = divmod(self.shape[-1], width)
         blocks = values[..., : whole * width].reshape(*self.shape[:-1], whole, width)  # a view
         blocks *= scales[..., :whole, None]

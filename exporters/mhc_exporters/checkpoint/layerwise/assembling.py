@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.metadata
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -152,8 +153,11 @@ class _Assembler:
         name = f"{modules[module]}.{rest}"
         assert value.dtype is not None and value.shape is not None
         stored = self._weights.matrices(name) if ".experts." in name else self._weights.stored(name)
+        if math.prod(use.shape) < sum(math.prod(tensor.shape) for tensor in stored):
+            (whole,) = stored
+            stored = [whole.rows(use.first_row, use.first_row + use.shape[0])]
         if use.edits:
-            nbytes = int(np.prod(value.shape.numpy())) * value.dtype.bitwidth // 8
+            nbytes = math.prod(use.shape) * value.dtype.bitwidth // 8
             sources = [source for tensor in stored for source in tensor.sources]
             pieces = [Piece.computed(nbytes, functools.partial(_edited, stored, use), sources)]
         else:

@@ -12,6 +12,9 @@ from mhc_exporters.families.tensor_cache import TensorCache
 
 __all__ = ["EmbeddingStep", "HeadStep", "LayerStep"]
 
+# Each stretch of the vocabulary becomes a weight of its own, so that the whole head is never transposed or widened.
+_HEAD_ROWS_AT_ONCE = 8192
+
 
 class EmbeddingStep(nn.Module):
     def __init__(self, embed_tokens: nn.Module, stream_count: int) -> None:
@@ -54,6 +57,6 @@ class HeadStep(nn.Module):
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         hidden = self.norm(self.hc_head(inputs["streams"]))
-        # A product of two matrices becomes a Gemm, which takes this very large weight as it is stored.
-        logits = self.lm_head(torch.flatten(hidden, 0, 1))
-        return {"logits": logits.reshape(*hidden.shape[:2], self.lm_head.out_features)}
+        weight = self.lm_head.weight
+        starts = range(0, len(weight), _HEAD_ROWS_AT_ONCE)
+        return {"logits": torch.cat([hidden @ weight[start : start + _HEAD_ROWS_AT_ONCE].T for start in starts], 2)}

@@ -32,11 +32,12 @@ _MOST_VALUES_TO_CAST = 2**22
 
 @dataclasses.dataclass(frozen=True)
 class WeightUse:
-    """A weight is read in `dtype` and `shape`, and then put through `edits`, such as ("Transpose", (1, 0))."""
+    """Some rows of a weight are read in `dtype`, and then put through `edits`, such as ("Transpose", (1, 0))."""
 
     name: str  # within the traced module
     dtype: ir.DataType
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of those rows
+    first_row: int = 0
     edits: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
 
@@ -77,27 +78,41 @@ def _fold_edits(graph: ir.Graph, weights: dict[ir.Value, WeightUse]) -> None:
     for node in list(graph):
         source = node.inputs[0] if node.inputs else None
         result = node.outputs[0]
-        edit = _edit(node) if source in weights else None
-        if source is None or edit is None:
+        use = _after(node, weights[source]) if source is not None and source in weights else None
+        if use is None:
             continue
         folded = ir.val(f"{result.name}/folded", shape=result.shape, type=result.type)
-        weights[folded] = dataclasses.replace(weights[source], edits=(*weights[source].edits, edit))
+        weights[folded] = use
         graph.inputs.append(folded)
         result.replace_all_uses_with(folded)
         remove_unused([result])
 
 
-def _edit(node: ir.Node) -> tuple[str, tuple[int, ...]] | None:
-    shape = node.outputs[0].shape
-    if node.domain != "" or shape is None or not shape.is_static():
+def _after(node: ir.Node, use: WeightUse) -> WeightUse | None:
+    """What `node` makes of a weight, if that can be written to the file instead."""
+    result = node.outputs[0].shape
+    if node.domain != "" or result is None or not result.is_static():
         return None
+    shape = result.numpy()
+    if node.op_type == "Slice" and not use.edits:
+        start, _, *axis_and_step = (_integers(value) for value in node.inputs[1:])
+        if not start or start[0] < 0 or axis_and_step not in ([[0]], [[0], [1]]):
+            return None
+        return dataclasses.replace(use, shape=shape, first_row=use.first_row + start[0])
     if node.op_type == "Transpose":
-        return "Transpose", tuple(node.attributes.get_ints("perm", range(len(shape))[::-1]))
-    if node.op_type in ("Reshape", "Squeeze", "Unsqueeze"):
-        return "Reshape", shape.numpy()
-    if node.op_type == "Cast" and math.prod(shape.numpy()) <= _MOST_VALUES_TO_CAST:
-        return "Cast", (node.attributes["to"].as_int(),)
-    return None
+        edit = ("Transpose", tuple(node.attributes.get_ints("perm", range(len(shape))[::-1])))
+    elif node.op_type in ("Reshape", "Squeeze", "Unsqueeze"):
+        edit = ("Reshape", shape)
+    elif node.op_type == "Cast" and math.prod(shape) <= _MOST_VALUES_TO_CAST:
+        edit = ("Cast", (node.attributes["to"].as_int(),))
+    else:
+        return None
+    return dataclasses.replace(use, edits=(*use.edits, edit))
+
+
+def _integers(value: ir.Value | None) -> list[int] | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy().tolist()
 
 
 def _name_sizes(model: ir.Model, inputs: Mapping[ir.Value, Axes]) -> None:
