@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 import mhc_onnx
-from mhc_graph_ops.io import load
+from mhc_graph_ops.io import load, save
+from mhc_graph_ops.io.loading import data_files
 from mhc_graph_ops.ops import schema
 from support.cli import mhc_onnx_command
 from support.operators import chain_model, one_node_model, random_inputs
@@ -121,6 +122,72 @@ mhc_onnx.lower(sys.argv[1], sys.argv[1])
 """
     assert subprocess.run([sys.executable, "-c", program, source, str(renames)]).returncode == -9
     assert_whole(source)
+
+
+def renamed_copy(source, path, location):
+    """A second model that reaches the weights of `source` by another name."""
+    model = onnx.load(source, load_external_data=False)
+    for entry in (entry for weight in model.graph.initializer for entry in weight.external_data):
+        entry.value = location if entry.key == "location" else entry.value
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("is_the_input", [False, True])
+@pytest.mark.parametrize("way", ["link", "folder above"])
+def test_a_data_file_that_is_reached_by_another_name_is_kept(tmp_path, way, is_the_input):
+    target = tmp_path / "sub" / "model.onnx"
+    target.parent.mkdir()
+    onnx.save(chain_model(), target, save_as_external_data=True, location="model.onnx.data")
+    if way == "link":
+        target.with_name("alias").symlink_to("model.onnx.data")
+        other = renamed_copy(target, target.with_name("other.onnx"), "alias")
+    else:  # under a name that only the command itself can know to be a model's
+        other = renamed_copy(target, tmp_path / ("input" if is_the_input else "top.onnx"), "sub/model.onnx.data")
+    mhc_onnx.fuse(other if is_the_input else target, target)
+    assert_whole(target)
+    assert_whole(other)
+
+
+def test_a_writer_that_is_overtaken_leaves_the_other_ones_weights_alone(source, tmp_path):
+    target = tmp_path / "out.onnx"
+
+    def overtake(_staged):
+        mhc_onnx.lower(source, target)
+        shutil.copy(target, tmp_path / "overtaker.onnx")
+
+    save(load(source), target, check=False, verify=overtake)
+    assert data_files(load(target)).isdisjoint(data_files(load(tmp_path / "overtaker.onnx")))
+    assert_whole(target)
+    assert_whole(tmp_path / "overtaker.onnx")
+
+
+def test_private_weights_stay_private_in_place(source):
+    source.chmod(0o644)
+    Path(f"{source}.data").chmod(0o600)
+    mhc_onnx.fuse(source, source)
+    (data,) = data_files(load(source))
+    assert (source.stat().st_mode & 0o777, data.stat().st_mode & 0o777) == (0o644, 0o600)
+
+
+def test_sigterm_leaves_no_hidden_copy(source):
+    program = """
+import os, signal, sys, onnx, mhc_onnx
+onnx.checker.check_model = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGTERM)
+mhc_onnx.lower(sys.argv[1], sys.argv[1])
+"""
+    before = sorted(source.parent.iterdir())
+    assert subprocess.run([sys.executable, "-c", program, source]).returncode == 143
+    assert sorted(source.parent.iterdir()) == before
+
+
+def test_small_external_weights_that_were_read_can_be_saved(tmp_path):
+    onnx.save(chain_model(), tmp_path / "in.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    model = load(tmp_path / "in.onnx")
+    views = [weight.const_value.numpy() for weight in model.graph.initializers.values()]
+    assert min(view.nbytes for view in views) < 1024
+    save(model, tmp_path / "out.onnx", check=False)
+    assert_whole(tmp_path / "out.onnx")
 
 
 def test_a_model_that_fails_the_checker_is_only_written_on_request(tmp_path):

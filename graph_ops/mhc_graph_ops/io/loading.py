@@ -15,7 +15,7 @@ from mhc_graph_ops.io.structure import check_structure, has_only_valid_text
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
 
-__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load"]
+__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load", "was_loaded_from"]
 
 PathLike = str | os.PathLike[str]
 ModelSource = PathLike | bytes | onnx.ModelProto
@@ -24,6 +24,7 @@ MAX_PROTO_BYTES = 2**31 - 1
 MANIFEST = "stages.json"  # in a folder of stages
 
 _LOADED_FROM = "mhc.data_files"
+_OWN_FILE = "mhc.file"
 _EXPORT_IT = "Export the model to ONNX first, with `mhc-onnx export` or `mhc_onnx.torch.export`."
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -59,6 +60,7 @@ def load(source: ModelSource) -> ir.Model:
         if isinstance(tensor, ir.ExternalTensor):
             _attach_data_file(tensor, path)
     model.meta[_LOADED_FROM] = data_files(model)
+    model.meta[_OWN_FILE] = None if path is None else path.resolve()
     return model
 
 
@@ -66,6 +68,10 @@ def data_files(model: ir.Model) -> set[Path]:
     """The files that hold the model's weights, or held them when it was loaded."""
     paths = {tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}
     return {Path(path).resolve() for path in paths} | model.meta.get(_LOADED_FROM, set())
+
+
+def was_loaded_from(model: ir.Model, path: Path) -> bool:
+    return model.meta.get(_OWN_FILE) == path.resolve()
 
 
 def _type_function_inputs(model: ir.Model, proto: onnx.ModelProto) -> None:

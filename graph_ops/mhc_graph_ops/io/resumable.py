@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import saving
+from mhc_graph_ops.io.placing import put_in_place
 from mhc_graph_ops.io.streaming import disk_bytes
 from mhc_graph_ops.progress import progress
 
@@ -97,23 +98,10 @@ class PartialOutput:
 
     def publish(self, model: ir.Model, target: Path) -> None:
         """Moves the written model to `target`. A small one becomes a single file."""
-        external = [
-            value for value in model.graph.initializers.values() if isinstance(value.const_value, ir.ExternalTensor)
-        ]
-        data_name = None
-        if (self.folder / _WEIGHTS).stat().st_size <= saving.MAX_EMBEDDED_BYTES:
-            ir.external_data.load_to_model(model)
-        else:
-            data_name = saving.unused_data_name(target)
-            for value in external:
-                assert isinstance(value.const_value, ir.ExternalTensor)
-                value.const_value = _external(
-                    value.const_value, target.parent, data_name, value.const_value.offset or 0
-                )
-        ir.save(model, self.staged, format="protobuf")
-        if data_name is not None:
-            (self.folder / _WEIGHTS).replace(self.folder / data_name)
-        saving.put_in_place(self.staged, data_name, target)
+        is_small = (self.folder / _WEIGHTS).stat().st_size <= saving.MAX_EMBEDDED_BYTES
+        if is_small:
+            ir.save(ir.external_data.load_to_model(model), self.staged, format="protobuf")
+        put_in_place(self.staged, None if is_small else _WEIGHTS, target)
         (self.folder / _JOURNAL).unlink()
 
     def _place(self, parts: Sequence[Sequence[ir.Value]]) -> list[dict[int, ir.TensorProtocol]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import mmap
 import os
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,7 +17,8 @@ import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.graph.traversal import all_graphs, all_tensors
-from mhc_graph_ops.io.loading import MAX_PROTO_BYTES, PathLike, data_files, load
+from mhc_graph_ops.io.loading import PathLike, data_files, was_loaded_from
+from mhc_graph_ops.io.placing import move, put_in_place, unused_data_name
 from mhc_graph_ops.io.streaming import disk_bytes, streamed
 from mhc_graph_ops.progress import progress
 
@@ -26,13 +28,11 @@ __all__ = [
     "MIN_EXTERNAL_BYTES",
     "CheckerError",
     "atomic_output",
-    "put_in_place",
     "require_free_disk",
     "require_writable",
     "run_checker",
     "save",
     "scratch_beside",
-    "unused_data_name",
     "writing",
 ]
 
@@ -69,9 +69,24 @@ def scratch_beside(path: PathLike) -> Iterator[Path]:
             raise MhcError(f"Cannot write '{path}': it is a folder or a special file. Name an output file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise MhcError(f"Cannot write '{target}': it is read-only. Name another file, or change its permissions.")
-        folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent)
-    with folder as name:
+    with _unwinding_on_sigterm(), contextlib.ExitStack() as stack:
+        with writing(target):
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent))
         yield Path(name)
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python at once, which would leave a hidden copy of the weights behind."""
+    is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if not is_default or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def require_writable(path: PathLike) -> None:
@@ -88,7 +103,7 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
         yield staged
         if target.exists():
             shutil.copymode(target, staged)
-        _move(staged, target)
+        move(staged, target)
 
 
 def save(
@@ -102,7 +117,6 @@ def save(
     """Writes `model`, with its weights in a data file if asked to, if any are or were external, or if they are large.
 
     The finished file must pass `onnx.checker` (unless `check` is off) and `verify` before it takes `path`'s place.
-    The data file gets an unused name and the .onnx moves last, so no model ever points at half-written weights.
     """
     target = Path(path)
     sources = data_files(model)
@@ -118,7 +132,7 @@ def save(
             run_checker(staged, target)
         if verify is not None:
             verify(staged)
-        put_in_place(staged, data_name, target)
+        put_in_place(staged, data_name, target, spared=() if was_loaded_from(model, target) else sources)
 
 
 def require_free_disk(target: Path, needed: int) -> None:
@@ -128,22 +142,6 @@ def require_free_disk(target: Path, needed: int) -> None:
             f"Writing '{target}' takes {needed / 2**30:,.1f} GiB of disk, and {free / 2**30:,.1f} GiB is free there. "
             "Free some, or choose a folder on a larger disk."
         )
-
-
-def put_in_place(staged: Path, data_name: str | None, target: Path) -> None:
-    """Moves a finished model, and the data file beside it, to `target`. Deletes the data of the model it replaces."""
-    superseded = _own_data_files(target)
-    moves = [(staged, target)]
-    if data_name is not None and staged.with_name(data_name).exists():
-        moves.insert(0, (staged.with_name(data_name), target.with_name(data_name)))
-    for source, destination in moves:
-        if target.exists():
-            shutil.copymode(target, source)
-        _move(source, destination)
-    for file in superseded:
-        with contextlib.suppress(OSError):  # the model is written; a leftover file is only waste
-            if file.parent == target.parent.resolve() and not _is_mentioned(file):
-                file.unlink()
 
 
 def _write(model: ir.Model, path: Path, data_name: str | None, size: int) -> None:
@@ -181,45 +179,3 @@ def run_checker(staged: Path, target: Path) -> None:
         raise CheckerError(
             f"'{target}' was not written, as it would fail onnx.checker: {first_line(error)}."
         ) from error
-
-
-def _move(source: Path, target: Path) -> None:
-    _sync(source)
-    source.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def unused_data_name(target: Path) -> str:
-    names = itertools.chain([f"{target.name}.data"], (f"{target.name}.{i}.data" for i in itertools.count(1)))
-    return next(name for name in names if not os.path.lexists(target.with_name(name)))
-
-
-def _own_data_files(path: Path) -> set[Path]:
-    """The data files of the model at `path` that are named after it, and so are its own."""
-    if path.is_symlink() or not any(file.name.startswith(path.name) for file in path.parent.iterdir() if file != path):
-        return set()
-    try:
-        files = data_files(load(path))
-    except MhcError:
-        return set()
-    return {file for file in files if file.name.startswith(path.name)}
-
-
-def _is_mentioned(data_file: Path) -> bool:
-    """Whether a model beside `data_file` may still use it, under any name: a backup copy, say."""
-    for file in data_file.parent.iterdir():
-        if file == data_file or not file.is_file() or not 0 < file.stat().st_size <= MAX_PROTO_BYTES:
-            continue
-        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            starts_with_ir_version = content[0] == 0x08
-            if starts_with_ir_version and content.find(os.fsencode(data_file.name)) >= 0:
-                return True
-    return False
