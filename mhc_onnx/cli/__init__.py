@@ -1,6 +1,7 @@
 """The command line. Exit status: 0 done; 1 a check or comparison failed; 2 bad usage or input."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -13,6 +14,9 @@ from mhc_onnx.cli.output import print_error
 __all__ = ["main"]
 
 _COMMANDS = (export, convert, split, inspect, run, generate, compare, ascend)
+
+# Its warnings quote a model's names, control codes and all, about faults that our own errors then name.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

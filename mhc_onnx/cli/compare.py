@@ -26,7 +26,7 @@ def _numbers(*values: float | None) -> list[str]:
 
 def _output_row(output: Difference) -> list[object]:
     numbers = _numbers(output.max_error, output.mean_error, output.relative_error, output.atol, output.rtol)
-    return [output.name, *numbers, output.problem or ("agree" if output.compared else "empty, or NaN on both sides")]
+    return [output.name, *numbers, output.problem or ("agree" if output.compared else "empty")]
 
 
 def _site_row(site: SiteErrors) -> list[object]:
@@ -53,7 +53,9 @@ def _verdict(report: Comparison) -> str:
     if failed:
         return f"FAILED: {failed} of {len(report.outputs)} outputs differ."
     compared = any(output.compared for output in report.outputs)
-    return "FAILED: some outputs were not saved." if compared else "FAILED: nothing was compared."
+    if not compared:
+        return "FAILED: nothing was compared."
+    return f"FAILED: the other side has no output {', '.join(report.missing)}. Give both sides the same names."
 
 
 def _print_report(report: Comparison, args: argparse.Namespace) -> None:
@@ -62,6 +64,8 @@ def _print_report(report: Comparison, args: argparse.Namespace) -> None:
     if report.outputs:
         headers = ["output", "max error", "mean error", "max / largest", "atol", "rtol", "result"]
         print_table(headers, map(_output_row, report.outputs))
+    for name, file in report.files.items():
+        print_line(f"Read {name} from {file}.")
     if report.skipped:
         print_line(f"Not compared, being on one side only or not numeric: {', '.join(report.skipped)}.")
     if report.generated:

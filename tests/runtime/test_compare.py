@@ -133,7 +133,10 @@ def constant(*values, name="y", kind="float"):
         ((1000, 0), (1001, 0.05), {"atol": 0.1, "rtol": 0.01}, True),
         ((1000, 0), (1001, 0.05), {"atol": 0.1}, False),
         ((1000, 0), (1001, 0.05), {"rtol": 0.01}, False),
-        ((1, "nan", "inf"), (1, "nan", "inf"), {}, True),
+        ((1, "nan"), (1, "nan"), {}, False),
+        ((1, "inf"), (1, "inf"), {}, False),
+        ((1, "-inf"), (1, "-inf"), {}, True),
+        (("-inf",), ("-inf",), {}, False),
         ((1, "inf"), (1, "-inf"), {}, False),
         (("nan",), ("nan",), {}, False),
         ((1, 1), (1,), {}, False),
@@ -169,6 +172,26 @@ def test_integers_must_be_equal():
 
 def test_sole_outputs_are_paired_whatever_their_names():
     assert [compare(constant(1), constant(value, name="z")).passed for value in (1, 2)] == [True, False]
+
+
+def test_a_side_output_that_agrees_does_not_stand_in_for_the_main_one():
+    def model(main, operator):
+        return parse_model(
+            f"g (float[2] x) => (float[2] {main}, float[2] side) {{ {main} = {operator} (x) side = Abs (x) }}"
+        )
+
+    report = compare(model("logits", "Neg"), model("output_0", "Exp"))
+    assert (report.passed, report.missing) == (False, ["logits"])
+    only_side = parse_model("g (float[2] x) => (float[2] side) { side = Abs (x) }")
+    assert compare(only_side, model("logits", "Neg")).passed
+
+
+def test_the_verdict_does_not_depend_on_value_info():
+    wide = parse_model("g (float[2,8] x) => (float[2,8] y) { y = Tanh (x) }")
+    narrow = parse_model(
+        "g (float[2,8] x) => (float[2,8] y) { h = Cast <to = 16> (x) t = Tanh (h) y = Cast <to = 1> (t) }"
+    )
+    assert [compare(wide, other).passed for other in (narrow, onnx.shape_inference.infer_shapes(narrow))] == [True] * 2
 
 
 def test_it_fails_when_nothing_was_compared():
@@ -245,6 +268,14 @@ def test_outputs_that_run_saved(npu_result, saved):
     assert (against(saved).status, against(saved).json()["skipped"]) == (0, [])
     mhc_onnx_command("run", "model.onnx", "--input-shapes", "x:[1,3,4,32]", "-o", saved)
     assert against(saved).status == 1
+
+
+@pytest.mark.parametrize("newer", ["x_0.bin", "2026_01_02-03_04_05/x_0.bin"])
+def test_an_older_file_does_not_stand_in_for_the_npus(npu_result, newer):
+    mhc_onnx_command("run", "model.onnx", "--inputs", "x.npy", "-o", "result")
+    assert against().json()["files"] == {"y": "result/y.npy", "site0.h_post": "result/site0.h_post.npy"}
+    np.zeros_like(npu_result[0]).tofile(f"result/{newer}")
+    assert (against().status, "could hold the output 'y'" in against().err) == (2, True)
 
 
 def test_saved_outputs_that_are_partial_short_or_ambiguous(npu_result):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +23,7 @@ from mhc_graph_ops.ops.nodes import attributes_of, type_of
 from mhc_graph_ops.ops.schema import DOMAIN
 from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.splitting import join_stages
+from mhc_graph_ops.passes.widening import NARROW_TYPES
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.inputs import Inputs, Shapes, make_inputs, read_inputs, required_inputs
 from mhc_graph_ops.runtime.session import Session
@@ -36,13 +38,15 @@ _STAGES = "mhc.stages"
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`passed` goes by the outputs alone: some were compared, none is out of tolerance, and none went unsaved."""
+    """`passed` goes by the outputs alone: some were compared, none is out of tolerance, and none is `missing`."""
 
     passed: bool
     outputs: list[Difference]
     skipped: list[str]  # outputs that only one side has, or that are not numeric
     generated: list[str]  # inputs
     axes: dict[str, int]
+    missing: list[str]  # those of `skipped` that the reference computed, and the other side lacks
+    files: dict[str, Path] = dataclasses.field(default_factory=dict)  # the file that each saved output was read from
     sites: list[SiteErrors] = dataclasses.field(default_factory=list)  # empty unless the models' sites correspond
     divergence: Divergence | None = None
     site_tolerance: float | None = None  # as a share of the largest value; None with `atol` or `rtol`
@@ -77,10 +81,8 @@ def compare(
     check_exists(against)
     names = _output_names(models[0])
     ours = _run(models[0], feeds.arrays, [], threads)
-    report = _judge(names, ours, read_saved_outputs(against, ours), feeds, tolerance)
-    # An output that the other run did not leave is a sign that it broke.
-    is_whole = not any(ours[name].size for name in report.skipped if name in ours)
-    return dataclasses.replace(report, passed=report.passed and is_whole)
+    theirs, files_read = read_saved_outputs(against, ours)
+    return dataclasses.replace(_judge(names, ours, theirs, feeds, tolerance), files=files_read)
 
 
 def _load(source: ModelSource) -> ir.Model:
@@ -97,6 +99,15 @@ def _load(source: ModelSource) -> ir.Model:
 def _narrowest_type(model: ir.Model) -> str:
     computed = (value for node in all_nodes(model) for value in node.outputs)
     types = {type_of(value) for value in (*required_inputs(model).values(), *computed)}
+    # A file need not declare the types of its inner values, so those are also read off its weights and casts.
+    for node in all_nodes(model):
+        if node.op_identifier() == ("", "Cast", "") and (to := node.attributes.get_int("to")) in NARROW_TYPES:
+            types.add(ir.DataType(to).numpy().name)
+        elif node.op_type != "Cast" and node.domain == "":
+            tensors = (ir.convenience.get_const_tensor(value) for value in node.inputs if value is not None)
+            types.update(
+                tensor.dtype.numpy().name for tensor in tensors if tensor is not None and tensor.dtype in NARROW_TYPES
+            )
     return next((name for name in DEFAULT_TOLERANCES if name in types), "float32")
 
 
@@ -131,8 +142,10 @@ def _returning(stages: Stages, names: list[str]) -> Stages:
 def _judge(names: Sequence[str], ours: Arrays, theirs: Arrays, feeds: Inputs, tolerance: Tolerance) -> Comparison:
     shared = [name for name in names if name in ours and name in theirs]
     outputs = [measure(name, ours[name], theirs[name], tolerance) for name in shared]
+    skipped = [name for name in names if name not in shared]
+    missing = [name for name in skipped if name in ours and ours[name].size]
     passed = any(output.compared for output in outputs) and not any(output.problem for output in outputs)
-    return Comparison(passed, outputs, [name for name in names if name not in shared], feeds.generated, feeds.axes)
+    return Comparison(passed and not missing, outputs, skipped, feeds.generated, feeds.axes, missing)
 
 
 def _compare_models(

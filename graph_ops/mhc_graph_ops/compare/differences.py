@@ -77,6 +77,11 @@ def measure(name: str, expected: np.ndarray, got: np.ndarray, tolerance: Toleran
     problem = None
     if one_sided:
         problem = f"{one_sided} of {a.size} values are NaN or infinite on one side only"
+    elif both_nan.any():
+        problem = f"{np.count_nonzero(both_nan)} of {a.size} values are NaN on both sides"
+    elif (overflowed := np.count_nonzero(np.isposinf(a))) or (a.size and not finite.any()):
+        # Among finite values, minus infinity is a mask, and it lies in the same places on both sides.
+        problem = f"{overflowed or a.size} of {a.size} values are infinite on both sides"
     elif wrong:
         problem = f"{wrong} of {a.size} values are out of tolerance"
     worst, mean = (float(error.max()), float(error.mean())) if error.size else (0.0, 0.0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,24 +19,35 @@ def check_exists(path: PathLike) -> None:
         raise MhcError(f"'{path}' does not exist. Name the folder or .npz that holds the saved outputs.")
 
 
-def read_saved_outputs(path: PathLike, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those of a model's `outputs` that an .npz or a folder holds. Raw files take the type and shape of ours."""
+def read_saved_outputs(
+    path: PathLike, outputs: Mapping[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, Path]]:
+    """Those of a model's `outputs` that an .npz or a folder holds, and the file of each.
+
+    Raw files take the type and shape of ours.
+    """
     if Path(path).is_dir():
         files = _find_files(Path(path), list(outputs))
         arrays = {name: _read(file, outputs[name]) for name, file in files.items()}
     else:
         arrays = {name: array for name, array in read_named(path, outputs).items() if name in outputs}
-    return {name: _numeric(name, array, outputs[name]) for name, array in arrays.items()}
+        files = dict.fromkeys(arrays, Path(path))
+    return {name: _numeric(name, array, outputs[name]) for name, array in arrays.items()}, files
 
 
 def _find_files(folder: Path, names: list[str]) -> dict[str, Path]:
-    """A file is named after its output or, as ais_bench has it, ends in _INDEX and may lie in a dated subfolder."""
-    files = _tensor_files(folder, "*") or _tensor_files(folder, "[0-9]*/*")
-    found = {name: [file for file in files if file.stem == stem] for name, stem in file_stems(names).items()}
-    if not any(found.values()):
-        found = {
-            name: [file for file in files if re.search(rf"_{index}$", file.stem)] for index, name in enumerate(names)
-        }
+    """A file is named after its output or, as ais_bench has it, ends in _INDEX and may lie in a dated subfolder.
+
+    No kind of file goes before another: an old y.npy must not stand in for the NPU's newer x_0.bin.
+    """
+    files = _tensor_files(folder, "*") + _tensor_files(folder, "[0-9]*/*")
+    stems = file_stems(names)
+    unnamed = [file for file in files if file.stem not in stems.values()]
+    found = {
+        name: [file for file in files if file.stem == stems[name]]
+        + [file for file in unnamed if file.stem.endswith(f"_{index}")]
+        for index, name in enumerate(names)
+    }
     for name, candidates in found.items():
         if len(candidates) > 1:
             raise MhcError(

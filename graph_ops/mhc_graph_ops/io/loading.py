@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.graph.traversal import all_tensors
+from mhc_graph_ops.io.protos import densify, has_sparse_tensors, locations
 from mhc_graph_ops.io.structure import check_structure, has_only_valid_text
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
@@ -46,10 +49,20 @@ def load(source: ModelSource) -> ir.Model:
         raise MhcError(f"{name} is cut off or is not an ONNX model. Download or export it again.")
     if not has_only_valid_text(proto):
         raise MhcError(f"{name} is damaged: it has a name that is not UTF-8. Download or export it again.")
+    # onnx-ir takes an absolute location as it is. Its own rule would refuse the hub's cache, and hard links.
+    find = functools.cache(_real_data_file)
+    for weight, entry in locations(proto):
+        try:
+            entry.value = str(find(entry.value, path))
+        except MhcError as error:
+            raise MhcError(f"Weight '{weight}' is stored in '{entry.value}', {error}") from None
     try:
+        if has_sparse_tensors(proto):
+            proto = copy.deepcopy(proto)  # it may be the caller's
+            densify(proto)
         model = ir.serde.deserialize_model(proto)
         _type_function_inputs(model, proto)
-    except (ir.serde.SerdeError, KeyError, ValueError) as error:
+    except (ir.serde.SerdeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise MhcError(f"{name} is malformed: {first_line(_root_cause(error))}. Export it again.") from error
     for imports in _opset_imports(model):
         if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
@@ -58,7 +71,7 @@ def load(source: ModelSource) -> ir.Model:
     _check_operators(model, name)
     for tensor in all_tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
-            _attach_data_file(tensor, path)
+            _check_extent(tensor)
     model.meta[_LOADED_FROM] = data_files(model)
     model.meta[_OWN_FILE] = None if path is None else path.resolve()
     return model
@@ -124,6 +137,9 @@ def _opset_imports(model: ir.Model) -> list[dict[str, int]]:
 
 def _check_operators(model: ir.Model, name: str) -> None:
     nodes = mhc_nodes(model)
+    if not nodes and not any(function.domain == schema.DOMAIN for function in model.functions.values()):
+        for imports in _opset_imports(model):  # onnxruntime imports every domain that it knows, at version 1000
+            imports.pop(schema.DOMAIN, None)
     versions = {imports[schema.DOMAIN] for imports in _opset_imports(model) if schema.DOMAIN in imports}
     for version in versions - {schema.VERSION}:
         remedy = "Upgrade mhc-onnx." if version > schema.VERSION else "Export it again."
@@ -136,22 +152,28 @@ def _check_operators(model: ir.Model, name: str) -> None:
         check_node(node)
 
 
-def _attach_data_file(tensor: ir.ExternalTensor, model_path: Path | None) -> None:
-    where = f"Weight '{tensor.name}' is stored in '{tensor.location}'"
+def _real_data_file(location: str, model_path: Path | None) -> Path:
+    """Follows onnxruntime's rule: the file lies in the model's folder, or in that of the file that the model links to.
+
+    In the hub's cache, snapshots/ID/model.onnx and its data are both links into blobs/. An error is a clause.
+    """
     if model_path is None:
-        raise MhcError(f"{where}, which cannot be found from bytes or a proto. Pass the model's path instead.")
+        raise MhcError("which cannot be found from bytes or a proto. Pass the model's path instead.")
     folder = model_path.parent.resolve()
-    location = os.fspath(tensor.location)
     file = Path(os.path.realpath(folder / location.replace("\0", "")))
-    if Path(location).is_absolute() or "\0" in location or not file.is_relative_to(folder):
-        raise MhcError(f"{where}, which leaves the model's folder. Put the file itself, not a link, beside the model.")
+    is_inside = file.is_relative_to(folder) or file.is_relative_to(model_path.resolve().parent)
+    if Path(location).is_absolute() or "\0" in location or not is_inside:
+        raise MhcError("which leaves the model's folder. Put the file itself, not a link, beside the model.")
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-        raise MhcError(f"{where}, which is missing. Put that file beside '{model_path}'.")
-    status, offset = file.stat(), tensor.offset or 0
-    if status.st_nlink > 1:
-        raise MhcError(f"{where}, a hard link, which onnx refuses to read. Replace it with a copy.")
-    if offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
+        raise MhcError(f"which is missing. Put that file beside '{model_path}'.")
+    return file
+
+
+def _check_extent(tensor: ir.ExternalTensor) -> None:
+    file = Path(tensor.location)
+    where = f"Weight '{tensor.name}' is stored in '{file.name}'"
+    offset = tensor.offset or 0
+    if not file.is_absolute() or offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
         raise MhcError(f"{where} with an offset or length that does not fit its shape. Export the model again.")
-    if offset + tensor.nbytes > status.st_size:
+    if offset + tensor.nbytes > file.stat().st_size:
         raise MhcError(f"{where}, which is cut off or is a Git LFS pointer. Download it again, or run `git lfs pull`.")
-    tensor.base_dir = folder

@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import Message
 
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io.loading import MAX_PROTO_BYTES, data_files, load
+from mhc_graph_ops.io.protos import locations
 
 __all__ = ["move", "put_in_place", "unused_data_name"]
 
@@ -98,16 +98,8 @@ def _restrict_like(file: Path, earlier: list[Path]) -> None:
 def _point_at(path: Path, data_name: str) -> None:
     """Changes the name of the data file in the model at `path`, and nothing else."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    pending: list[Message] = [model]
-    while pending:
-        message = pending.pop()
-        if isinstance(message, onnx.TensorProto):
-            for entry in message.external_data:
-                entry.value = data_name if entry.key == "location" else entry.value
-            continue
-        for field, content in message.ListFields():
-            if field.type == field.TYPE_MESSAGE and field.name != "value_info":
-                pending += content if field.is_repeated else [content]
+    for _, entry in locations(model):
+        entry.value = data_name
     path.write_bytes(model.SerializeToString())
 
 

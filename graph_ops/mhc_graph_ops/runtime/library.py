@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from mhc_graph_ops import runtime
-from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.errors import MhcError, first_line
 
 __all__ = ["available_instruction_sets", "get_library_path", "instruction_set"]
 
@@ -26,7 +26,10 @@ def get_library_path() -> str:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(get_library_path())
+    try:
+        library = ctypes.CDLL(get_library_path())
+    except OSError as error:
+        raise MhcError(f"Cannot load {first_line(error)}. Install mhc-onnx again, on this machine.") from error
     library.MhcInstructionSet.restype = ctypes.c_char_p
     library.MhcAvailableInstructionSet.restype = ctypes.c_char_p
     library.MhcAvailableInstructionSet.argtypes = [ctypes.c_size_t]

@@ -16,6 +16,7 @@ import onnxruntime as ort
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io import ModelSource, load, save
+from mhc_graph_ops.io.protos import locations
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
@@ -188,18 +189,24 @@ def _open(
 
 def _create_from_memory(model: ir.Model, options: ort.SessionOptions, disabled: list[str]) -> ort.InferenceSession:
     """onnxruntime reads the external weights where they lie."""
-    content = ir.to_proto(model).SerializeToString()
-    external = [tensor for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)]
-    if not external:
-        return _create(content, options, disabled)
-    home = Path(external[0].base_dir).absolute()
+    proto = ir.to_proto(model)
+    entries = [entry for _, entry in locations(proto)]
+    if not entries:
+        return _create(proto.SerializeToString(), options, disabled)
+    # Loading made each location absolute, which onnxruntime refuses.
+    home = Path(os.path.commonpath([Path(entry.value).parent for entry in entries]))
+    for entry in entries:
+        entry.value = str(Path(entry.value).relative_to(home))
+    names = {Path(entry.value).parts[0] for entry in entries}
+    content = proto.SerializeToString()
+    del proto, entries, entry
     if _runtime_version() >= _FIRST_WITH_DATA_FOLDER:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(home))
         return _create(content, options, disabled)
     # Older releases look only beside the model's file. They do follow links, which newer ones refuse.
     with tempfile.TemporaryDirectory(prefix="mhc-onnx-") as folder:
-        for entry in {Path(tensor.location).parts[0] for tensor in external} - {os.pardir}:
-            Path(folder, entry).symlink_to(home / entry)
+        for name in names:
+            Path(folder, name).symlink_to(home / name)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".onnx") as file:
             file.write(content)
             file.flush()
