@@ -9,14 +9,16 @@ import onnx
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
 import random_checkpoint
+from mhc_exporters.checkpoint.layerwise import exporting
 from mhc_exporters.checkpoint.layerwise.check import checking
 from mhc_exporters.checkpoint.layerwise.exporting import outline_of
+from mhc_exporters.checkpoint.layerwise.weights import Weights
 from mhc_exporters.checkpoint.source import open_checkpoint
-from mhc_graph_ops.io import saving, streaming
+from mhc_graph_ops.io import resumable, streaming
 from mhc_graph_ops.io.resumable import partial_output
 from mhc_onnx import Decoder, Session
 from support.checkpoints import configure, edit_tensors, export, exported, load_dequantised
@@ -158,7 +160,7 @@ def test_lowering_num_hidden_layers_is_the_only_edit_needed(checkpoint, path):
     edit_tensors(checkpoint, lambda tensors: tensors.update({"mtp.0.e_proj.weight": torch.ones(2, 2)}))
     configure(checkpoint, num_hidden_layers=2)
     report = exported(checkpoint, path, "--dtype", "float32")
-    assert report["unused"] == {"layers left out": 45, "multi-token prediction": 1}
+    assert report["unused"] == {"layers beyond num_hidden_layers": 45, "multi-token prediction": 1}
     assert_gives_logits_of(load_dequantised(checkpoint), path)
 
 
@@ -208,6 +210,8 @@ def test_weights_get_the_types_that_transformers_loads_them_in(tmp_path, name, d
         ({"model_type": "unheard_of"}, ["unheard_of"]),
         ({"model_type": "deepseek_v41"}, ["deepseek_v41", "cannot be read"]),
         ({"hidden_size": 64}, ["embed.weight", "[384,64]"]),
+        ({"num_experts_per_tok": 9}, ["Layer 0 cannot run", "config.json"]),
+        ({"num_hidden_layers": 4}, ["not valid", "len(layer_types)"]),
         ({"hc_sinkhorn_iters": 5000}, ["num_iters"]),
         ({"transformers_weights": "adapter_model.bin"}, ["adapter_model.bin", "safetensors"]),
         ({"num_hidden_layers": 4, "compress_ratios": [0] * 4}, ["lacks", "layers.3", "random"]),
@@ -238,6 +242,23 @@ def test_a_tensor_is_refused_by_name(checkpoint, name, tensor, phrase):
     assert_refused(checkpoint, name.removesuffix(".scale"), phrase)
 
 
+def test_a_tensor_that_the_index_leaves_out_is_refused(checkpoint):
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard(checkpoint, 2)).items()}
+    save_file(tensors | {"layers.0.attn.lora_A": torch.ones(2)}, shard(checkpoint, 2))
+    assert_refused(checkpoint, "lora_A", "does not list")
+
+
+def test_a_tied_head_is_the_models_own_embedding(checkpoint):
+    def tie(tensors):
+        tensors["mtp.0.embed.weight"] = tensors.pop("head.weight")
+
+    edit_tensors(checkpoint, tie)
+    configure(checkpoint, tie_word_embeddings=True)
+    opened = open_checkpoint(str(checkpoint), None, False)
+    for layers in (None, (2, 3)):
+        assert Weights(opened.shards, outline_of(opened, layers)).names("lm_head.weight") == ["embed.weight"]
+
+
 def test_what_is_no_checkpoint(checkpoint, tmp_path):
     assert_refused(tmp_path / "absent", "no folder")
     assert_refused(checkpoint / "config.json", "is a file")
@@ -254,7 +275,7 @@ def test_what_is_no_checkpoint(checkpoint, tmp_path):
 
 
 def test_a_file_of_the_checkpoint_is_not_overwritten(checkpoint):
-    for file in (shard(checkpoint, 2), checkpoint / "config.json"):
+    for file in (shard(checkpoint, 2), checkpoint / "config.json", checkpoint / "model.safetensors"):
         result = export(checkpoint, file)
         assert (result.status, "part of the checkpoint" in result.err) == (2, True)
 
@@ -308,10 +329,10 @@ def test_a_changed_internal_of_transformers_is_one_error(checkpoint, monkeypatch
     assert_refused(checkpoint, "has changed an internal", phrase, "install transformers", options=["--no-check"])
 
 
-def test_too_little_disk_is_refused_before_a_weight_is_read(checkpoint, monkeypatch):
+def test_too_little_disk_is_refused_at_the_start(checkpoint, monkeypatch):
     usage = shutil.disk_usage(checkpoint)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10**6))
-    monkeypatch.setattr(streaming.StreamedTensor, "tofile", lambda *_: pytest.fail("written"))
+    monkeypatch.setattr(exporting, "assemble", lambda *_: pytest.fail("started"))
     assert_refused(checkpoint, "GiB of disk", options=["--dtype", "float32"])
 
 
@@ -332,7 +353,7 @@ def interrupted(checkpoint, path, owner, method, is_the_moment):
 
 
 def test_an_interrupted_export_resumes_and_the_earlier_output_stays_whole(checkpoint, tmp_path, path, monkeypatch):
-    monkeypatch.setattr(saving, "MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(resumable, "_MAX_EMBEDDED_BYTES", 0)
     exported(checkpoint, path, "--dtype", "float32", "--layers", ":1")
     earlier = {file: file.read_bytes() for file in tmp_path.glob("model.onnx*")}
     assert len(earlier) == 2
@@ -368,7 +389,7 @@ def test_the_unfinished_folder_is_never_shared_or_taken_over(checkpoint, tmp_pat
 
 
 def test_holes_stay_holes(tmp_path, path, monkeypatch):
-    monkeypatch.setattr(saving, "MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(resumable, "_MAX_EMBEDDED_BYTES", 0)
     exported(random_checkpoint.write(tmp_path / "checkpoint", CONFIG, holes=True), path, "--dtype", "float32")
     data = (tmp_path / "model.onnx.data").stat()
     assert data.st_blocks * 512 < data.st_size / 2

@@ -57,7 +57,8 @@ def export_checkpoint(
 
 def _refuse_overwriting(source: str, path: Path) -> None:
     """A checkpoint's files may be links, as in the hub's cache, so `path` may name one from anywhere."""
-    if not path.exists() or path.suffix == ".onnx":
+    if path.suffix == ".onnx":
         return
-    if path.suffix == ".safetensors" or any(file.exists() and path.samefile(file) for file in Path(source).glob("*")):
-        raise MhcError(f"'{path}' is part of the checkpoint. Name another output file.")
+    files = [file for file in Path(source).glob("*") if file.exists()] if path.exists() else []
+    if path.suffix == ".safetensors" or any(map(path.samefile, files)):
+        raise MhcError(f"'{path}' is, or would be taken for, part of the checkpoint. Name an .onnx file.")

@@ -132,6 +132,8 @@ class Shards:
 
     def _raw(self, name: str) -> StoredTensor:
         file = self._file_of[name]
+        if file not in self._headers:
+            self._refuse_unlisted(file)
         entry = self._header(file).get(name)
         if entry is None:
             raise MhcError(f"The index of '{self.source}' puts {name} in {file}, which lacks it. Download both again.")
@@ -143,6 +145,13 @@ class Shards:
         start, end = entry["data_offsets"]
         data = FileRange(self._path(file), start, end - start)
         return StoredTensor(data, _TYPES[entry["dtype"]], tuple(entry["shape"]))
+
+    def _refuse_unlisted(self, file: str) -> None:
+        for name in sorted(self._header(file).keys() - self._file_of.keys()):
+            raise MhcError(
+                f"{file} of '{self.source}' holds {name}, which the index does not list. "
+                "Restore the index that came with it."
+            )
 
     def _header(self, file: str) -> dict[str, Any]:
         if file not in self._headers:

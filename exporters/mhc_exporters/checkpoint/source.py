@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from mhc_exporters.checkpoint.shards import Quantisation, Shards
 from mhc_graph_ops.errors import MhcError, first_line
@@ -74,6 +75,10 @@ def reading(source: str) -> Iterator[None]:
         yield
     except MhcError:
         raise
+    except StrictDataclassError as error:
+        raise MhcError(
+            f"The config.json of '{source}' is not valid: {first_line(error.__cause__ or error)}. Correct it."
+        ) from error
     except Exception as error:  # transformers, the hub and safetensors share no narrower base
         raise MhcError(
             f"Cannot load '{source}': {first_line(error)}. "

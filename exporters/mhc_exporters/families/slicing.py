@@ -8,7 +8,7 @@ from torch import Tensor
 
 __all__ = ["attention_in_slices", "token_slices"]
 
-_TOKENS_IN_A_SLICE = 128
+_TOKENS_IN_A_SLICE = 64
 
 
 def token_slices(length: int) -> list[slice]:
@@ -24,7 +24,10 @@ def attention_in_slices(attend: Callable[..., tuple[Tensor, Any]]) -> Callable[.
         batch, heads, length, _ = query.shape
         output = torch.empty(batch, length, heads, value.shape[-1])
         for part in token_slices(length):
-            output[:, part] = attend(module, query[:, :, part], key, value, mask[:, :, part], **options)[0]
+            # Keys that the mask hides from the whole slice would get a weight of zero, and are left out.
+            seen = (mask[:, :, part] > torch.finfo(mask.dtype).min / 2).flatten(0, 2).any(0)
+            keys = (key[:, :, seen], value[:, :, seen], mask[:, :, part, seen])
+            output[:, part] = attend(module, query[:, :, part], *keys, **options)[0]
         return output, None
 
     return sliced

@@ -29,6 +29,8 @@ _MARKER = "mhc-onnx.lock"
 _JOURNAL = "journal.json"
 _WEIGHTS = "weights"
 _MODEL = "model"
+# Putting weights inside the .onnx takes four times their size in memory.
+_MAX_EMBEDDED_BYTES = 2**28
 
 
 @contextlib.contextmanager
@@ -64,6 +66,13 @@ class PartialOutput:
         self.staged = folder / _MODEL
         self._target = target
 
+    def require_room(self, total_bytes: int) -> None:
+        """What an earlier run has written is either kept or written over, so it counts as room."""
+        weights = self.folder / _WEIGHTS
+        saving.require_free_disk(
+            self._target, total_bytes - (weights.stat().st_blocks * 512 if weights.exists() else 0)
+        )
+
     def write(self, model: ir.Model, parts: Sequence[Sequence[ir.Value]], sources: Iterable[Path]) -> int:
         """Writes `model` to `staged`, with its weights in the order of `parts`. They come from the files `sources`.
 
@@ -76,9 +85,7 @@ class PartialOutput:
         if not done:
             self._start_again()
         remaining = [tensor for part in placed[done:] for tensor in part.values()]
-        # The part that was interrupted is written over itself.
-        needed = sum(map(disk_bytes, (tensor for part in placed for tensor in part.values()))) - self._disk_used()
-        saving.require_free_disk(self._target, needed)
+        self.require_room(sum(disk_bytes(tensor) for part in placed for tensor in part.values()))
         (self.folder / f"{_MODEL}.new").replace(self.staged)
 
         description = f"Writing weights, resuming after {done} of {len(parts)} parts" if done else "Writing weights"
@@ -98,7 +105,7 @@ class PartialOutput:
 
     def publish(self, model: ir.Model, target: Path) -> None:
         """Moves the written model to `target`. A small one becomes a single file."""
-        is_small = (self.folder / _WEIGHTS).stat().st_size <= saving.MAX_EMBEDDED_BYTES
+        is_small = (self.folder / _WEIGHTS).stat().st_size <= _MAX_EMBEDDED_BYTES
         if is_small:
             ir.save(ir.external_data.load_to_model(model), self.staged, format="protobuf")
         put_in_place(self.staged, None if is_small else _WEIGHTS, target)
@@ -132,9 +139,6 @@ class PartialOutput:
         (self.folder / _WEIGHTS).write_bytes(b"")
         shutil.rmtree(self.notes, ignore_errors=True)
         self.notes.mkdir()
-
-    def _disk_used(self) -> int:
-        return (self.folder / _WEIGHTS).stat().st_blocks * 512
 
 
 def _external(tensor: ir.TensorProtocol, folder: Path, file: str, offset: int) -> ir.ExternalTensor:

@@ -24,7 +24,6 @@ from mhc_graph_ops.progress import progress
 
 __all__ = [
     "ALIGNMENT",
-    "MAX_EMBEDDED_BYTES",
     "MIN_EXTERNAL_BYTES",
     "CheckerError",
     "atomic_output",
@@ -37,7 +36,7 @@ __all__ = [
 ]
 
 # Leaves room under protobuf's 2 GiB for the graph itself.
-MAX_EMBEDDED_BYTES = 3 * 2**29
+_MAX_EMBEDDED_BYTES = 3 * 2**29
 # Shape inference reads small tensors, and only finds them inside the .onnx.
 MIN_EXTERNAL_BYTES = 1024
 # Lets runtimes map large weights instead of copying them.
@@ -126,7 +125,7 @@ def save(
     with writing(target), scratch_beside(path) as folder:
         require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))
         staged = folder / target.name
-        data_name = unused_data_name(target) if external_data or sources or size > MAX_EMBEDDED_BYTES else None
+        data_name = unused_data_name(target) if external_data or sources or size > _MAX_EMBEDDED_BYTES else None
         _write(model, staged, data_name, size)
         if check:
             run_checker(staged, target)

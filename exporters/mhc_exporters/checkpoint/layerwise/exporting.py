@@ -64,6 +64,7 @@ def export_layerwise(checkpoint: Checkpoint, outline: Outline, path: Path, *, ch
         weights = Weights(checkpoint.shards, outline)
     require_same_results(outline)
     with partial_output(path) as output:
+        output.require_room(weights.least_disk_bytes())
         with _timed(seconds, "tracing"), collecting_rarely():
             assembly = assemble(outline, trace_parts(outline, output.folder), weights)
         model = assembly.model

@@ -18,6 +18,7 @@ from mhc_exporters.checkpoint.layerwise.steps import EmbeddingStep, HeadStep, La
 from mhc_exporters.checkpoint.layerwise.template import Axes, Template, trace_template
 from mhc_exporters.families.adapt import changed_internal, exportable
 from mhc_exporters.ops.symbolic import is_dynamo_export
+from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import mhc_nodes
 from mhc_graph_ops.progress import progress
@@ -99,8 +100,13 @@ def _trace_layer(outline: Outline, index: int, scratch: Path) -> Template:
     rotary = outline.family.rotary_embedding(outline.decoder)
     # One token on the meta device shows the names, types and shapes of the cache's states.
     described = LayerStep(outline.family, outline.fill(layer, lambda _, weight: weight), rotary)
-    with torch.no_grad(), torch.device("meta"), exportable(described, dynamo=True, route=False):
-        outputs, cache = described.advance(_example(outline, index, 1, 1, 0))
+    try:
+        with torch.no_grad(), torch.device("meta"), exportable(described, dynamo=True, route=False):
+            outputs, cache = described.advance(_example(outline, index, 1, 1, 0))
+    except (ArithmeticError, IndexError, RuntimeError) as error:
+        raise MhcError(
+            f"Layer {index} cannot run with the sizes in config.json: {first_line(error)}. Correct them."
+        ) from error
 
     example = _example(outline, index, _TRACED_BATCH, _TRACED_LENGTH, _TRACED_PAST)
     axes = dict.fromkeys(example, _TOKEN_AXES) | {"attention_mask": {0: BATCH, 1: f"total_{SEQUENCE}"}}

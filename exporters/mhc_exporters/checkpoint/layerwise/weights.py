@@ -48,6 +48,7 @@ class Weights:
             name: weight for module in outline.modules for name, weight in outline.weights_of(module).items()
         }
         self._tensors: dict[str, dict[int | None, str]] = collections.defaultdict(dict)
+        self._embedding: str | None = None
         self._assign_tensors()
         self._tie_head()
         self._refuse_missing()
@@ -60,6 +61,16 @@ class Weights:
     @property
     def parameters(self) -> int:
         return sum(weight.numel() for weight in self._wanted.values() if weight.is_floating_point())
+
+    def least_disk_bytes(self) -> int:
+        """What the export takes at the least. Experts keep their stored size unless that is larger; holes take none."""
+        total = 0
+        for name, tensors in self._stored.items():
+            for tensor in tensors:
+                size = math.prod(tensor.shape) * self._wanted[name].element_size()
+                if not tensor.data.part(tensor.data.nbytes // 2, 1).is_hole():  # a hole may start or end within it
+                    total += min(size, tensor.data.nbytes) if ".experts." in name else size
+        return total
 
     def names(self, weight: str) -> list[str]:
         """The names in the checkpoint of the tensors that make `weight`, in order."""
@@ -103,10 +114,13 @@ class Weights:
         model = self._outline.model
         known = model.state_dict()
         renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        embedding = f"{self._outline.name_of(self._outline.decoder.embed_tokens)}.weight"
         for name in self.shards.names:
             renamed = name if name in known else rename_source_key(name, renamings, [])[0]
             weight, place = _weight_and_place(renamed)
             weight = weight if weight in known else f"{model.base_model_prefix}.{weight}"
+            if weight == embedding:
+                self._embedding = name
             if weight not in self._wanted:
                 self.unused[self._why_unused(name, is_known=weight in known)] += 1
             elif self._tensors[weight].setdefault(place, name) != name:
@@ -126,6 +140,8 @@ class Weights:
         if _VISION.search(name):
             return "vision tower"
         layer = _LAYER.search(name)
+        if layer is not None and int(layer[1]) >= self._outline.config.num_hidden_layers:
+            return "layers beyond num_hidden_layers"
         if is_known or (layer is not None and int(layer[1]) not in self._outline.layers):
             return "layers left out"
         raise self._unknown(name)
@@ -141,10 +157,13 @@ class Weights:
         """A tied head is not stored. The embedding then serves, even in a part that leaves out the first layer."""
         outline = self._outline
         head = f"{outline.name_of(outline.model.lm_head)}.weight"
-        if outline.has_head and outline.model.config.tie_word_embeddings and not self._tensors[head]:
-            for name in self.shards.names:
-                if name.endswith(("embed.weight", "embed_tokens.weight")) and not _LAYER.search(name):
-                    self._tensors[head] = {None: name}
+        if (
+            outline.has_head
+            and outline.model.config.tie_word_embeddings
+            and self._embedding
+            and not self._tensors[head]
+        ):
+            self._tensors[head] = {None: self._embedding}
 
     def _refuse_missing(self) -> None:
         missing = list(self._missing())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline, filled
 from mhc_exporters.checkpoint.layerwise.weights import Weights
-from mhc_exporters.checkpoint.reference_weights import read_reference
+from mhc_exporters.checkpoint.reference_weights import ReferenceReader, read_reference
 
 __all__ = ["Reference", "Substitute"]
 
@@ -45,7 +45,7 @@ class Reference:
             if _is_experts(name):
                 attribute = name.rpartition(".")[2]
                 delattr(layer.mlp.experts, attribute)
-                setattr(layer.mlp.experts, attribute, _Experts(self._weights, name, len(like)))
+                setattr(layer.mlp.experts, attribute, _Experts(self._weights, name, like.shape))
         return layer
 
     def start(self, input_ids: Tensor) -> tuple[Tensor, list[dict[str, Any]]]:
@@ -100,14 +100,18 @@ def _is_experts(name: str) -> bool:
 class _Experts:
     """Stands for a weight [experts,out,in], which transformers indexes one expert at a time."""
 
-    def __init__(self, weights: Weights, weight: str, count: int) -> None:
-        self._shards = weights.shards
+    def __init__(self, weights: Weights, weight: str, shape: torch.Size) -> None:
+        self._reader = ReferenceReader(weights.shards)
         self._names = weights.names(weight)
-        self._count = count
+        self._is_one_stack = len(weights.stored(weight)[0].shape) == len(shape)
+        self._count = shape[0]
+        self._matrix = torch.empty(shape[1:])
 
     def __getitem__(self, expert: Tensor) -> Tensor:
-        if len(self._shards.tensor(self._names[0]).shape) == 3:
-            return read_reference(self._shards, self._names[0], item=int(expert)).float()
+        """The result lasts until the next call."""
+        if self._is_one_stack:
+            return self._reader.read(self._names[0], int(expert), out=self._matrix)
         each = len(self._names) // self._count
-        parts = [read_reference(self._shards, name) for name in self._names[int(expert) * each :][:each]]
-        return (parts[0] if each == 1 else torch.cat(parts)).float()
+        for name, rows in zip(self._names[int(expert) * each :], self._matrix.chunk(each), strict=False):
+            self._reader.read(name, out=rows)
+        return self._matrix
