@@ -179,3 +179,17 @@ def test_a_chain_of_sites_matches_the_formulas_rounded_at_each_value(dtype):
         h_out = rounded(np.tanh(rounded(rounded(h_in) @ weights[at + "w"].astype(np.float64))))
         x = rounded(reference.post(x, h_res.reshape(2, 9, 4, 4), h_out, h_post))
     assert np.mean(got == x) > 0.9
+
+
+def test_a_functions_inner_name_may_be_that_of_a_value_in_a_later_branch(dtype):
+    text = """
+        g (HALF[2] x, bool go) => (HALF[2] y) {
+            called = local.F (x)
+            y = If (go) <
+                then_branch = yes () => (HALF[2] a) { inner = Neg (called)  a = Add (inner, inner) },
+                else_branch = no () => (HALF[2] b) { b = Abs (called) }
+            >
+        }
+        <domain: "local", opset_import: ["": 18]> F (v) => (w) { inner = Add (v, v)  w = Add (inner, v) }"""
+    (y,) = run(text, dtype, x=np.array([1, 2], dtype), go=np.array(True))
+    assert y.tolist() == [-6, -12]

@@ -6,6 +6,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from mhc_graph_ops.errors import MhcError, first_line
+from mhc_graph_ops.graph.names import Names
+from mhc_graph_ops.graph.traversal import subgraphs
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes, write_default_attributes
@@ -31,8 +33,20 @@ def inline_functions(model: ir.Model) -> None:
         cause = first_line(error.__cause__ or error)
         raise MhcError(f"A local function cannot be inlined: {cause}. Export the model without functions.") from error
     model.functions.update(experts)
+    _rename_shadows(model.graph, set(), Names(model))
     for node in mhc_nodes(model):
         check_node(node)  # attributes that callers supplied are only known now
+
+
+def _rename_shadows(graph: ir.Graph, outer: set[str | None], names: Names) -> None:
+    """The inliner can give a new value the name of one in a later If's branch, which is invalid."""
+    own = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    for value in own:
+        if value.name and value.name in outer:
+            value.name = names.fresh(value.name)
+    visible = outer | {value.name for value in own}
+    for child in (child for node in graph for child in subgraphs(node)):
+        _rename_shadows(child, visible, names)
 
 
 def attach_functions(model: ir.Model) -> None:
