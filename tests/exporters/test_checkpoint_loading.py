@@ -372,6 +372,16 @@ def test_an_interrupted_export_resumes_and_the_earlier_output_stays_whole(checkp
     assert_gives_logits_of(load_dequantised(checkpoint), path)
 
 
+def test_the_check_keeps_nothing_of_earlier_layers_but_the_streams(checkpoint, path):
+    left = []
+
+    def note(checker, _index):
+        left.append([list(run.flow) for run in checker._runs])
+
+    assert interrupted(checkpoint, path, checking._Checker, "layer", note)[0].status == 0
+    assert left == [[[], []]] * 3
+
+
 def test_an_export_starts_again_if_the_checkpoint_has_changed(checkpoint, path):
     interrupted(checkpoint, path, streaming.StreamedTensor, "tofile", lambda tensor, _: "lm_head" in tensor.name)
     random_checkpoint.write(checkpoint, CONFIG, seed=1)

@@ -156,6 +156,7 @@ class _Checker:
             observed = run_section(section, session, run.text, run.flow)
             observed.values["x"] = streams
             run.streams = observed.values["y"]
+            run.flow.pop(section.watched["y"], None)  # the next section takes it from `streams`
             results.append(observed)
         return results
 

@@ -25,7 +25,8 @@ class Section:
     streams: str | None  # the input that holds the streams
     watched: dict[str, str]  # the names of the values that the check judges, by their roles
     choices: list[str]  # the indices that each TopK picks
-    passed_on: list[str]
+    passed_on: list[str]  # the values that later sections read
+    used_up: list[str]  # the inputs that no later section reads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +87,7 @@ class Sections:
             for value in read
             if value.is_graph_input() or (not value.is_initializer() and self._owners[value.producer()] != number)  # type: ignore[index]
         ]
-        passed_on = [
-            value for value in made if any(self._owners.get(user, number) > number for user in value.consumers())
-        ]
+        passed_on = [value for value in made if self._is_read_after(value, number)]
         choices = [node.outputs[1] for node in nodes if node.op_type == "TopK"]
         outputs = [
             *filter(None, watched.values()),
@@ -111,7 +110,11 @@ class Sections:
             {role: str(value and value.name) for role, value in watched.items()},
             [str(value.name) for value in choices],
             [str(value.name) for value in passed_on],
+            [str(value.name) for value in inputs if not self._is_read_after(value, number)],
         )
+
+    def _is_read_after(self, value: ir.Value, number: int) -> bool:
+        return any(self._owners.get(reader, number) > number for reader in value.consumers())
 
 
 def _read_by(node: ir.Node) -> list[ir.Value]:
@@ -147,6 +150,8 @@ def run_section(section: Section, session: Session, text: Text, flow: Flow) -> O
         cache = {name: outputs[name.replace("past_key_values", "present")] for name in cache}
         for name, arrays in results.items():
             arrays.append(outputs[name].copy())  # so that the session's memory can be freed
+    for name in section.used_up:
+        flow.pop(name, None)
     flow.update({name: results[name] for name in section.passed_on})
 
     def joined(name: str, is_flat: bool) -> np.ndarray:
