@@ -31,16 +31,33 @@ def keep_weights_mapped(
     options.add_session_config_entry("session.disable_prepacking", "1")
     if low_memory is None and _widened_bytes(model) <= share * _SHARE_OF_MEMORY_FOR_WIDENING * _memory_limit():
         return []
-    # Each weight is now widened on every run. In the default order, all of them could be before the first is used.
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    _list_widening_first(model.graph)
     options.enable_mem_pattern = False
     return ["ConstantFolding"]
 
 
+def _widens_a_weight(node: ir.Node) -> bool:
+    source = node.inputs[0] if node.op_type == "Cast" else None
+    return source is not None and source.is_initializer()
+
+
 def _widened_bytes(model: ir.Model) -> int:
-    sources = (node.inputs[0] for node in all_nodes(model) if node.op_type == "Cast")
-    weights = {value.const_value for value in sources if value is not None}
-    return sum(4 * weight.size for weight in weights if weight is not None)
+    weights = {node.inputs[0] for node in all_nodes(model) if _widens_a_weight(node)}
+    return sum(
+        4 * weight.const_value.size for weight in weights if weight is not None and weight.const_value is not None
+    )
+
+
+def _list_widening_first(graph: ir.Graph) -> None:
+    """Makes each weight be widened just before it is used.
+
+    onnxruntime works back from the outputs, and of a node's inputs it computes first the one that is listed last. A
+    Cast that stands next to its MatMul would therefore run before the whole model below it, and so would all others.
+    """
+    casts = list(filter(_widens_a_weight, graph))
+    others = [node for node in graph if not _widens_a_weight(node)]
+    graph.remove([*casts, *others])
+    graph.extend([*casts, *others])
 
 
 def _memory_limit() -> int:
