@@ -24,6 +24,7 @@ from support.experts import (
     random_experts,
     random_feeds,
     relative_error,
+    runnable,
     save_experts,
 )
 
@@ -122,7 +123,9 @@ def test_stored_files_expand_to_what_they_compute(tmp_path, name):
     }
     assert operators(path)
     assert operators(lowered(path)) == []
-    assert relative_error(Session(lowered(path)).run(None, feeds)[0], Session(path).run(None, feeds)[0]) < EXACT
+    assert (
+        relative_error(Session(lowered(path)).run(None, feeds)[0], Session(runnable(path)).run(None, feeds)[0]) < EXACT
+    )
 
 
 @pytest.mark.parametrize("kind", ["fp4", "fp8", "float", "bfloat16"])

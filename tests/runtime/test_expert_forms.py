@@ -26,6 +26,7 @@ from support.experts import (
     random_experts,
     random_feeds,
     relative_error,
+    runnable,
     save_experts,
     store,
 )
@@ -63,7 +64,7 @@ def test_a_float32_model_is_exact_on_stock_onnxruntime(tmp_path, kind, sizes, fo
     experts = random_experts(tmp_path, kind, **sizes)
     path = save_experts(tmp_path, experts.weights)
     assert form_of(load(path)) == form
-    stock = ort.InferenceSession(path)
+    stock = ort.InferenceSession(runnable(path))
     for tokens in (1, 2, 40):
         feeds = random_feeds(experts.weights, tokens)
         assert relative_error(stock.run(None, feeds)[0], experts.expected(feeds)) < EXACT
@@ -75,7 +76,7 @@ def test_no_limit(tmp_path, kind):
     experts = random_experts(tmp_path, kind, limit=math.inf)
     feeds = random_feeds(experts.weights, 9)
     feeds["x"] *= 30
-    (result,) = Session(save_experts(tmp_path, experts.weights)).run(None, feeds)
+    (result,) = Session(runnable(save_experts(tmp_path, experts.weights))).run(None, feeds)
     assert relative_error(result, experts.expected(feeds)) < EXACT
 
 
@@ -85,7 +86,7 @@ def test_a_nan_stays_in_its_token(tmp_path, kind):
     feeds = random_feeds(experts.weights, 9)
     expected = experts.expected(feeds)
     feeds["x"][0, 0] = np.nan
-    (result,) = Session(save_experts(tmp_path, experts.weights)).run(None, feeds)
+    (result,) = Session(runnable(save_experts(tmp_path, experts.weights))).run(None, feeds)
     assert np.isnan(result[0]).all()
     assert relative_error(result[1:], expected[1:]) < EXACT
 
@@ -102,7 +103,7 @@ def test_a_16_bit_model_rounds_the_result_once(tmp_path, kind, dtype, in_functio
             setattr(experts, name, getattr(experts, name).astype(dtype.numpy()).astype(np.float64))
     save(inside_a_function(model) if in_function else model, tmp_path / "model.onnx", external_data=True)
     feeds = random_feeds(experts.weights, 60, dtype)
-    (result,) = Session(tmp_path / "model.onnx").run(None, feeds)
+    (result,) = Session(runnable(tmp_path / "model.onnx")).run(None, feeds)
     assert result.dtype == dtype.numpy()
     assert np.mean(result == experts.expected(feeds).astype(dtype.numpy())) > 0.99
 
@@ -194,7 +195,7 @@ def test_a_step_copies_no_weights_and_reads_only_its_experts(tmp_path, kind, dty
     path = save_experts(tmp_path, empty_experts(tmp_path, kind, count=256, size=1024), dtype)
     data = path.with_suffix(".onnx.data").stat()
     assert data.st_blocks * 512 < 2**20
-    command = [sys.executable, "-c", MEASURE_MEMORY, path, dtype.numpy().name]
+    command = [sys.executable, "-c", MEASURE_MEMORY, runnable(path), dtype.numpy().name]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     private, mapped = np.array([line.split() for line in lines], int).max(axis=0)
     assert private < 2**26

@@ -7,7 +7,9 @@ import pytest
 from ml_dtypes import float8_e8m0fnu
 from onnx import helper, numpy_helper
 
-from support.experts import fp4_values, relative_error
+from support.experts import OLD_RUNTIME, fp4_values, relative_error
+
+pytestmark = pytest.mark.skipif(OLD_RUNTIME, reason="needs onnxruntime 1.32")
 
 COUNT = 4
 HIDDEN = 64

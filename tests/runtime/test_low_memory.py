@@ -38,8 +38,10 @@ def widened_at_each_product(path, monkeypatch, **options):
     counts = []
     widened = 0
     for event in json.loads(Path(opened.onnxruntime_session.end_profiling()).read_text()):
+        if not event["name"].endswith("_kernel_time"):
+            continue
         widened += ".w/widened" in event["name"]
-        if event["cat"] == "Node" and "MatMul" in event["args"]["op_name"]:
+        if "MatMul" in event["args"]["op_name"]:
             counts.append(widened)
     return counts
 

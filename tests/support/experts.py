@@ -9,14 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
+import pytest
 
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.io import save
+from mhc_graph_ops.graph.traversal import all_nodes
+from mhc_graph_ops.io import load, save
 from mhc_graph_ops.io.stored import StoredTensor
 from mhc_graph_ops.io.streaming import FileRange
 from mhc_graph_ops.passes.experts import ExpertWeights, write_experts
 
 TYPES = ir.DataType
+OLD_RUNTIME = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32)
 FORMS = ["fp4", "float", "bfloat16", "fp8:48x40:float"]  # a kind of matrix for each form
 FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -139,6 +143,13 @@ def experts_model(weights, dtype=TYPES.FLOAT, *, top_k=3, tokens="tokens"):
 def save_experts(folder, weights, dtype=TYPES.FLOAT, **sizes):
     path = folder / "experts.onnx"
     save(experts_model(weights, dtype, **sizes), path, external_data=True)
+    return path
+
+
+def runnable(path):
+    """Skips the test on the oldest supported onnxruntime, which has the Loop forms but neither QMoE's FP4 nor MoE."""
+    if OLD_RUNTIME and any(node.op_type in ("QMoE", "MoE") for node in all_nodes(load(path))):
+        pytest.skip("needs onnxruntime 1.32")
     return path
 
 
