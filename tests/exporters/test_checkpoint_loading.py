@@ -312,6 +312,10 @@ def with_other_attention(monkeypatch):
     )
 
 
+def without_its_renaming(monkeypatch):
+    monkeypatch.delattr("transformers.core_model_loading.rename_source_key")
+
+
 def with_a_renamed_function(monkeypatch):
     monkeypatch.setattr(modeling.DeepseekV4Compressor, "forward", lambda *args, **kwargs: modeling.compress_states())
 
@@ -320,6 +324,7 @@ def with_a_renamed_function(monkeypatch):
     ("change", "phrase"),
     [
         (with_a_new_argument, "new argument, floor"),
+        (without_its_renaming, "rename_source_key"),
         (with_other_attention, "other results"),
         (with_a_renamed_function, "compress_states"),
     ],

@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 from mhc_exporters.checkpoint.shards import Shards
@@ -111,6 +109,10 @@ class Weights:
         return tensors
 
     def _assign_tensors(self) -> None:
+        # Internals of transformers. Imported here, so that the export can report their loss as one error.
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, rename_source_key
+
         model = self._outline.model
         known = model.state_dict()
         renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
