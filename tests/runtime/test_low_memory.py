@@ -57,5 +57,5 @@ def test_each_weight_is_widened_just_before_its_use(path, monkeypatch):
 @pytest.mark.parametrize(("machine_bytes", "expected"), [(2**40, 0), (2**14, SITES)])
 def test_the_default_follows_the_size_of_the_machine(path, monkeypatch, machine_bytes, expected):
     monkeypatch.setattr(memory, "_MOST_BYTES_TO_PACK", 0)
-    monkeypatch.setattr(memory, "_memory_limit", lambda: machine_bytes)
+    monkeypatch.setattr(memory, "memory_limit", lambda: machine_bytes)
     assert widened_at_each_product(path, monkeypatch)[-1] == expected

@@ -18,7 +18,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass, LiftSubgraphI
 
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.traversal import all_nodes, subgraphs
+from mhc_graph_ops.graph.traversal import all_nodes, read_by
 
 __all__ = ["rewrite_standard_forms"]
 
@@ -99,8 +99,7 @@ def _tie_constant_outputs(graph: ir.Graph, names: Names) -> None:
     """Passes each such output through a Gather whose index, always 0, is computed from the first input."""
     dependent: set[ir.Value | None] = set(graph.inputs)
     for node in graph:
-        readers = [node, *(inner for child in subgraphs(node) for inner in child.all_nodes())]
-        if any(value in dependent for reader in readers for value in reader.inputs):
+        if not dependent.isdisjoint(read_by(node)):
             dependent.update(node.outputs)
     for index, output in enumerate(list(graph.outputs)):
         if output in dependent:

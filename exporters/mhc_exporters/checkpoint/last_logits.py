@@ -14,10 +14,9 @@ from torch import Tensor
 from mhc_exporters.ops.symbolic import is_dynamo_export
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
+from mhc_graph_ops.runtime.decoder import KEEP_INPUT
 
-__all__ = ["KEEP_INPUT", "add_logits_to_keep", "keep_last", "keep_last_node"]
-
-KEEP_INPUT = "logits_to_keep"
+__all__ = ["add_logits_to_keep", "keep_last", "keep_last_node"]
 
 _DOMAIN = "ai.mhc.export.logits"
 _KEPT_AXIS = "logits_length"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-__all__ = ["all_graphs", "all_nodes", "all_tensors", "subgraphs"]
+__all__ = ["all_graphs", "all_nodes", "all_tensors", "read_by", "subgraphs"]
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -18,6 +18,12 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.as_graph()
         elif attribute.type == ir.AttributeType.GRAPHS:
             yield from attribute.as_graphs()
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and those of every node in its subgraphs."""
+    readers = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+    return [value for reader in readers for value in reader.inputs if value is not None]
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:

@@ -13,13 +13,13 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops.schema import format_shape
 from mhc_graph_ops.runtime.session import Session
 
-__all__ = ["DEFAULT_CHUNK_SIZE", "Decoder"]
+__all__ = ["DEFAULT_CHUNK_SIZE", "KEEP_INPUT", "Decoder", "empty_cache"]
 
 DEFAULT_CHUNK_SIZE = 256
+KEEP_INPUT = "logits_to_keep"
 
 _PAST = "past_key_values."
 _PRESENT = "present."
-_KEEP = "logits_to_keep"
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # Plain keys and values are [B,heads,past,head_dim].
 _PAST_AXIS = 2
@@ -47,11 +47,10 @@ class Decoder:
         _require_language_model(session, states)
         self._session = session
         self._chunk_size = chunk_size
-        self._takes_keep = any(value.name == _KEEP for value in session.get_overridable_initializers())
+        self._takes_keep = any(value.name == KEEP_INPUT for value in session.get_overridable_initializers())
         self._takes_gaps = session.get_modelmeta().custom_metadata_map.get("mhc.padding") == "anywhere"
         self._has_plain_cache = _are_keys_and_values(states)
-        cache = {state.name: _empty_state(state, batch_size) for state in states}
-        self._past = _Past(np.zeros((batch_size, 0), np.int64), cache)
+        self._past = _Past(np.zeros((batch_size, 0), np.int64), empty_cache(session, batch_size))
         # By row: the logits after its last real token, for when its next tokens are all padding.
         self._latest: dict[int, np.ndarray] = {}
 
@@ -137,7 +136,7 @@ class Decoder:
         positions = np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :]
         feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **past.cache}
         if keep and self._takes_keep:
-            feeds[_KEEP] = np.array([keep], np.int64)
+            feeds[KEEP_INPUT] = np.array([keep], np.int64)
         logits, *states = self._session.run(["logits", *map(_present_name, past.cache)], feeds)
         return logits, _Past(mask, dict(zip(past.cache, states, strict=True)))
 
@@ -167,11 +166,15 @@ def _present_name(past_name: str) -> str:
     return _PRESENT + past_name.removeprefix(_PAST)
 
 
-def _empty_state(state: ort.NodeArg, batch_size: int) -> np.ndarray:
-    """Zeros, with no entries along any axis that grows."""
-    element_type = state.type.removeprefix("tensor(").removesuffix(")")
-    shape = [batch_size, *(size if isinstance(size, int) else 0 for size in state.shape[1:])]
-    return np.zeros(shape, ir.DataType[element_type.upper()].numpy())
+def empty_cache(session: Session, batch_size: int) -> dict[str, np.ndarray]:
+    """Zeros for each of the model's states, with no entries along any axis that grows."""
+    cache = {}
+    for state in session.get_inputs():
+        if state.name.startswith(_PAST):
+            element_type = state.type.removeprefix("tensor(").removesuffix(")")
+            shape = [batch_size, *(size if isinstance(size, int) else 0 for size in state.shape[1:])]
+            cache[state.name] = np.zeros(shape, ir.DataType[element_type.upper()].numpy())
+    return cache
 
 
 def _are_keys_and_values(states: list[ort.NodeArg]) -> bool:

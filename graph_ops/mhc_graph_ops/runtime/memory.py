@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
 
-__all__ = ["keep_weights_mapped"]
+__all__ = ["keep_weights_mapped", "memory_limit"]
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _MOST_BYTES_TO_PACK = 2**30
@@ -29,7 +29,7 @@ def keep_weights_mapped(
     if low_memory is False or (low_memory is None and external_bytes <= share * _MOST_BYTES_TO_PACK):
         return []
     options.add_session_config_entry("session.disable_prepacking", "1")
-    if low_memory is None and _widened_bytes(model) <= share * _SHARE_OF_MEMORY_FOR_WIDENING * _memory_limit():
+    if low_memory is None and _widened_bytes(model) <= share * _SHARE_OF_MEMORY_FOR_WIDENING * memory_limit():
         return []
     _list_widening_first(model.graph)
     options.enable_mem_pattern = False
@@ -60,7 +60,7 @@ def _list_widening_first(graph: ir.Graph) -> None:
     graph.extend([*casts, *others])
 
 
-def _memory_limit() -> int:
+def memory_limit() -> int:
     """In bytes, within the container's limit if there is one."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from mhc_exporters.checkpoint.arrays import as_tensor
 from mhc_exporters.checkpoint.reference_weights import read_reference
 from mhc_exporters.checkpoint.shards import Shards
 from mhc_exporters.checkpoint.source import PLAIN_CODE, Checkpoint, reading
@@ -42,10 +43,7 @@ def load_reference(checkpoint: Checkpoint) -> Any:
 def _read_stored(shards: Shards, name: str) -> Tensor:
     stored = shards.tensor(name)
     dtype = stored.dtype if stored.scales is None else ir.DataType.FLOAT
-    values = np.require(stored.read(dtype), requirements=["C", "W"])
-    if dtype == ir.DataType.BFLOAT16:  # which torch does not take from NumPy
-        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(values)
+    return as_tensor(np.require(stored.read(dtype), requirements=["C", "W"]))
 
 
 @dataclasses.dataclass

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import psutil
 import torch
 
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.runtime.memory import memory_limit
 
 __all__ = ["require_memory"]
 
 _GIB = 2**30
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _FOR_LIBRARIES = 2 * _GIB
 _CHECK_BYTES_PER_PARAMETER = 12
 
@@ -34,7 +32,4 @@ def require_memory(parameters: int, dtype: str, check: bool) -> None:
 
 
 def _available_memory() -> int:
-    """In bytes, within the container's limit if there is one."""
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
-    available = psutil.virtual_memory().available
-    return available if limit == "max" else min(available, int(limit))
+    return min(psutil.virtual_memory().available, memory_limit())

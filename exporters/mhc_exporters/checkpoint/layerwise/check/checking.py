@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from mhc_exporters.checkpoint.last_logits import KEEP_INPUT
 from mhc_exporters.checkpoint.layerwise.check import judging
 from mhc_exporters.checkpoint.layerwise.check.following import Expected, follow
 from mhc_exporters.checkpoint.layerwise.check.judging import WorstToken
@@ -25,6 +24,7 @@ from mhc_exporters.checkpoint.report import Check
 from mhc_exporters.checkpoint.rounding import roundings
 from mhc_graph_ops.io import atomic_output, load
 from mhc_graph_ops.progress import progress
+from mhc_graph_ops.runtime.decoder import KEEP_INPUT
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["check_layers"]

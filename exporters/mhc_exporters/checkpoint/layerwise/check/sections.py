@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_exporters.checkpoint.layerwise.check.texts import Text
-from mhc_graph_ops.graph.traversal import subgraphs
+from mhc_graph_ops.graph.traversal import read_by
 from mhc_graph_ops.ops import schema
+from mhc_graph_ops.runtime.decoder import empty_cache
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["Flow", "Observed", "Section", "Sections", "run_section"]
@@ -76,12 +77,12 @@ class Sections:
             node = None if value is None else value.producer()
             if node is not None and node.graph is self._model.graph and node not in self._owners:
                 self._owners[node] = number
-                pending += _read_by(node)
+                pending += read_by(node)
 
     def _section(self, number: int, streams: ir.Value | None, watched: Mapping[str, ir.Value | None]) -> Section:
         nodes = self._nodes[number]
         made = [value for node in nodes for value in node.outputs]
-        read = dict.fromkeys(value for node in nodes for value in _read_by(node) if value.graph is self._model.graph)
+        read = dict.fromkeys(value for node in nodes for value in read_by(node) if value.graph is self._model.graph)
         inputs = [
             value
             for value in read
@@ -117,21 +118,10 @@ class Sections:
         return any(self._owners.get(reader, number) > number for reader in value.consumers())
 
 
-def _read_by(node: ir.Node) -> list[ir.Value]:
-    readers = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
-    return [value for reader in readers for value in reader.inputs if value is not None]
-
-
 def run_section(section: Section, session: Session, text: Text, flow: Flow) -> Observed:
     """Runs the text step by step from an empty cache, and adds to `flow` what later sections need."""
     batch = len(text.ids)
-    cache = {
-        str(value.name): np.zeros(
-            [batch, *(size if isinstance(size, int) else 0 for size in value.shape[1:])], value.dtype.numpy()
-        )
-        for value in section.model.graph.inputs
-        if str(value.name).startswith("past_key_values.") and value.shape is not None and value.dtype is not None
-    }
+    cache = empty_cache(session, batch)
     positions = np.maximum(text.mask.cumsum(1) - 1, 0)
     names = [output.name for output in session.get_outputs()]
     results: dict[str, list[np.ndarray]] = {name: [] for name in names if not name.startswith("present.")}

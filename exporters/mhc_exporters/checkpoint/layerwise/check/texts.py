@@ -9,6 +9,7 @@ import math
 import numpy as np
 import torch
 
+from mhc_exporters.checkpoint.arrays import as_tensor
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 
 __all__ = ["Text", "make_texts", "probe_streams"]
@@ -45,7 +46,7 @@ class Text:
 
     def unpadded(self, array: np.ndarray) -> torch.Tensor:
         """[B,S,...] with each row's real tokens first and zeros after them, which a causal model does not see."""
-        tensor = _as_tensor(array)
+        tensor = as_tensor(array)
         if self.mask.all():
             return tensor
         result = torch.zeros_like(tensor)
@@ -96,9 +97,3 @@ def _step_lengths(length: int, first: tuple[int, ...]) -> tuple[int, ...]:
     prefill = length - sum(first) - sum(_LAST_STEPS)
     chunks = np.array_split(range(prefill), math.ceil(prefill / _LONGEST_STEP))
     return (*first, *map(len, chunks), *_LAST_STEPS)
-
-
-def _as_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)

@@ -11,10 +11,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mhc_exporters.checkpoint.last_logits import KEEP_INPUT
 from mhc_exporters.checkpoint.whole.check.parts import LOGITS, Part
 from mhc_exporters.checkpoint.whole.check.texts import Text
 from mhc_exporters.checkpoint.whole.padding import Padding
+from mhc_graph_ops.runtime.decoder import KEEP_INPUT, empty_cache
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["GraphRun", "Row"]
@@ -39,7 +39,6 @@ class GraphRun:
     def __init__(self, model: ir.Model, parts: dict[str, Part], padding: Padding) -> None:
         graph = model.graph
         self._padding = padding
-        self._past = [value for value in graph.inputs if str(value.name).startswith("past_key_values.")]
         self._inner = [name for name in parts if name != LOGITS]
         self._inner += [str(value.name) for part in parts.values() for value in part.choices]
         # The weights of a site may be computed, by a Cast for one.
@@ -70,7 +69,7 @@ class GraphRun:
 
     def _steps(self, text: Text) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """Each step's first slot, and its results."""
-        cache = {str(value.name): _empty_state(value, len(text.ids)) for value in self._past}
+        cache = empty_cache(self._session, len(text.ids))
         present = {name: name.replace("past_key_values", "present") for name in cache}
         names = [LOGITS, *self._inner, *self._weight_names, *present.values()]
         positions = np.maximum(text.mask.cumsum(1) - 1, 0)
@@ -89,11 +88,6 @@ class GraphRun:
             self.weights = {name: _to_torch(results.pop(name)) for name in self._weight_names}
             yield start, results
             start = stop
-
-
-def _empty_state(value: ir.Value, batch: int) -> np.ndarray:
-    assert value.shape is not None and value.dtype is not None
-    return np.zeros([batch, *(size if isinstance(size, int) else 0 for size in value.shape[1:])], value.dtype.numpy())
 
 
 def _by_token(array: np.ndarray, batch: int, length: int) -> np.ndarray:
