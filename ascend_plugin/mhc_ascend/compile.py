@@ -22,7 +22,9 @@ from mhc_ascend.toolchain.plugin import SEARCH_PATH, build_plugin
 from mhc_ascend.toolchain.reference_data import ReferenceData, write_reference_data
 from mhc_ascend.toolchain.toolkit import find_toolkit, prepend
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io import PathLike, atomic_output, load
+from mhc_graph_ops.io import PathLike, atomic_output, load, model_files, refuse_overwriting
+from mhc_graph_ops.io.saving import writing
+from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.ops.nodes import mhc_nodes
 from mhc_graph_ops.progress import progress
 
@@ -57,7 +59,9 @@ def compile_model(
     dry_run: bool = False,
 ) -> Compilation:
     """A dry run needs no CANN, and writes only the test data."""
-    chip, model, target = find_chip(soc), load(path), _target(path, output)
+    chip, model, target = find_chip(soc), load(path), _target(output)
+    sources = model_files(path, model)
+    refuse_overwriting([target, target.with_suffix(".atc.log")], sources)
     sizes = resolve_shapes(model, input_shapes or {})
     has_fixed_shapes = all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs)
     result = Compilation(adapt(model, chip, options))
@@ -75,12 +79,11 @@ def compile_model(
     if atc.option_value(atc_arguments, "precision_mode", "precision_mode_v2") is not None:
         result.check.warnings.append("--atc-args sets the precision mode. Most modes turn bfloat16 into float16.")
     if test_data is not None:
-        result.test_data = write_reference_data(model, shapes, atc_arguments, Path(test_data), target)
+        result.test_data = write_reference_data(model, shapes, atc_arguments, Path(test_data), target, sources)
     if dry_run:
         result.passed, result.steps = True, _steps(result, path, folder, options)
         return result
-    with _work_folder(folder.parent) as name:
-        folder = Path(name)
+    with writing(target), scratch_folder(folder.parent) as folder:
         environment = build_plugin(folder / _PLUGIN).environment
         write(model, folder / _COPY, options)
         result.command, needed = command_in(folder), {GE_TYPES[node.op_type] for node in mhc_nodes(model)}
@@ -89,13 +92,11 @@ def compile_model(
     return result
 
 
-def _target(source: PathLike, output: PathLike) -> Path:
+def _target(output: PathLike) -> Path:
     """Refuses now what could not be written after hours of compiling."""
     target = Path(output if Path(output).suffix == ".om" else f"{Path(output)}.om").absolute()
     if Path(output).is_dir() or target.is_dir() or not os.access(target.parent, os.W_OK):
         raise MhcError(f"Cannot write '{output}'. Name a file, such as model.om, in a folder that you can write to.")
-    if target.exists() and target.samefile(source):
-        raise MhcError(f"'{target}' is the model itself. Name another output file.")
     return target
 
 
@@ -114,13 +115,6 @@ def _work_parent(target: Path) -> Path:
         f"ATC takes neither '{target.parent}' nor '{folder}' as a folder. Set TMPDIR to a path of only letters, "
         "digits, Chinese and _-./, without '.om'."
     )
-
-
-def _work_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix=".mhc-onnx-atc-", dir=parent)
-    except OSError as error:
-        raise MhcError(f"Cannot write in '{parent}': {error.strerror}. Name an output in another folder.") from error
 
 
 def _steps(result: Compilation, source: PathLike, folder: Path, options: Options) -> list[str]:

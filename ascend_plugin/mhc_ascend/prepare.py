@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
@@ -19,7 +18,7 @@ from mhc_ascend.passes.standard_forms import rewrite_standard_forms
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.fusion import fold_weights
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.io import PathLike, load
+from mhc_graph_ops.io import PathLike, load, model_files, refuse_overwriting
 from mhc_graph_ops.ops.nodes import mhc_nodes
 from mhc_graph_ops.passes.experts import expand_experts, require_disk_for_experts
 from mhc_graph_ops.passes.functions import inline_functions
@@ -81,8 +80,7 @@ def check(path: PathLike, soc: str) -> Report:
 def prepare(path: PathLike, output: PathLike, soc: str, options: Options) -> Report:
     """Writes the ATC copy, if the report says that the model passed."""
     chip, model = find_chip(soc), load(path)
-    if Path(output).exists() and Path(output).samefile(path):
-        raise MhcError(f"'{output}' is the model itself, and the ATC copy cannot replace it. Name another file.")
+    refuse_overwriting([output], model_files(path, model))
     report = adapt(model, chip, options)
     if report.passed:
         write(model, output, options)

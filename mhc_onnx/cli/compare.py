@@ -77,7 +77,7 @@ def _print_report(report: Comparison, args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.plot:
-        plot.check_can_plot(args.plot)
+        plot.check_can_plot(args.plot, filter(None, [args.a, args.b, args.against]))
     report = compare(
         args.a,
         args.b,

@@ -277,7 +277,8 @@ def test_what_is_no_checkpoint(checkpoint, tmp_path):
 def test_a_file_of_the_checkpoint_is_not_overwritten(checkpoint):
     for file in (shard(checkpoint, 2), checkpoint / "config.json", checkpoint / "model.safetensors"):
         result = export(checkpoint, file)
-        assert (result.status, "part of the checkpoint" in result.err) == (2, True)
+        cause = "part of the checkpoint" if file.suffix == ".safetensors" else "would overwrite the input"
+        assert (result.status, cause in result.err) == (2, True)
 
 
 def test_models_without_a_head_or_with_other_layers_are_refused_by_name(tmp_path):

@@ -85,7 +85,7 @@ def test_a_file_with_the_data_files_name_is_not_overwritten(source):
 
 
 def test_the_inputs_data_file_is_refused_as_an_output(source):
-    with pytest.raises(mhc_onnx.MhcError, match="holds the input model's weights"):
+    with pytest.raises(mhc_onnx.MhcError, match="would overwrite the input"):
         mhc_onnx.fuse(source, f"{source}.data")
     assert_whole(source)
 
@@ -94,7 +94,7 @@ def test_a_data_file_is_still_protected_when_every_weight_in_it_is_replaced(tmp_
     operator, path = schema.PRE_SINKHORN, tmp_path / "in.onnx"
     mhc_onnx.lower(one_node_model(operator, random_inputs(operator)), path)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="phi")
-    with pytest.raises(mhc_onnx.MhcError, match="holds the input model's weights"):
+    with pytest.raises(mhc_onnx.MhcError, match="would overwrite the input"):
         mhc_onnx.fuse(path, tmp_path / "phi")
     mhc_onnx.fuse(path, tmp_path / "out.onnx")
     assert (tmp_path / "out.onnx.data").exists()

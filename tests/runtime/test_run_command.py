@@ -155,7 +155,7 @@ def test_a_header_that_claims_too_much_is_refused(folder):
 def test_inputs_are_never_overwritten(folder):
     np.savez("in.npz", x=np.ones((1, 1, 4, 32)))
     before = (folder / "in.npz").read_bytes()
-    assert "would be overwritten" in refusal("chain.onnx", "--inputs", "in.npz", "-o", "in.npz")
+    assert "would overwrite the input" in refusal("chain.onnx", "--inputs", "in.npz", "-o", "in.npz")
     assert "Cannot make the folder" in refusal("chain.onnx", "-o", "chain.onnx")
     assert (folder / "in.npz").read_bytes() == before
 

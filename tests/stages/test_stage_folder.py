@@ -149,8 +149,8 @@ def test_a_folder_with_files_of_the_user_is_refused(here, file):
     ("message", "args"),
     [
         ("it is a file", ["model.onnx", "model.onnx", "--stages", 2]),
-        ("holds the input", ["model.onnx", ".", "--stages", 2]),
-        ("holds the input", ["stages", "stages", "--stages", 2]),
+        ("overwrite the input", ["model.onnx", ".", "--stages", 2]),
+        ("overwrite the input", ["stages", "stages", "--stages", 2]),
         ("No such file", ["model.onnx", "no/such", "--stages", 2]),
         ("from 1 up", ["model.onnx", "stages", "--stages", 0]),
         ("at most 4", ["model.onnx", "stages", "--stages", 5]),

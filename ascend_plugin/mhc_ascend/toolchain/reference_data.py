@@ -26,9 +26,14 @@ class ReferenceData:
 
 
 def write_reference_data(
-    model: ir.Model, shapes: Mapping[str, Sequence[str]], atc_arguments: Sequence[str], folder: Path, compiled: Path
+    model: ir.Model,
+    shapes: Mapping[str, Sequence[str]],
+    atc_arguments: Sequence[str],
+    folder: Path,
+    compiled: Path,
+    keep: Sequence[Path],
 ) -> ReferenceData:
-    """The inputs' shapes are among those that the model is compiled for."""
+    """The inputs' shapes are among those that the model is compiled for. No file in `keep` is replaced."""
     gears = option_value(atc_arguments, "dynamic_dims")
     first_gear = iter(gears.split(";")[0].split(",") if gears else ())
     sized = model.clone()
@@ -40,9 +45,9 @@ def write_reference_data(
     with progress("Running the model on CPU"):
         results = Session(model).run(None, inputs)
     outputs = dict(zip((str(value.name) for value in model.graph.outputs), results, strict=True))
-    save_arrays(inputs, folder / "inputs")  # for `mhc-onnx compare`
-    input_files = list(save_arrays(inputs, folder / "inputs", raw=True).values())
-    output_files = list(save_arrays(outputs, folder / "expected", raw=True).values())
+    save_arrays(inputs, folder / "inputs", keep=keep)  # for `mhc-onnx compare`
+    input_files = list(save_arrays(inputs, folder / "inputs", raw=True, keep=keep).values())
+    output_files = list(save_arrays(outputs, folder / "expected", raw=True, keep=keep).values())
 
     command = ["python3", "-m", "ais_bench", "--model", str(compiled), "--input", ",".join(map(str, input_files))]
     command += ["--output", str(folder), "--output_dirname", "npu", "--outfmt", "BIN"]

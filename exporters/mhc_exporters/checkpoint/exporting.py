@@ -12,6 +12,7 @@ from mhc_exporters.checkpoint.text_files import keep_text_files
 from mhc_exporters.checkpoint.whole.exporting import export_whole
 from mhc_exporters.export.log_filters import quiet
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.io import refuse_overwriting
 from mhc_graph_ops.io.saving import require_writable
 
 __all__ = ["export_checkpoint"]
@@ -40,7 +41,7 @@ def export_checkpoint(
     target = Path(path)
     with quiet():
         checkpoint = open_checkpoint(os.fspath(source), dtype, trust_remote_code)
-        _refuse_overwriting(checkpoint.source, target)
+        _check_target(checkpoint.source, target)
         outline = outline_of(checkpoint, layers)
         if outline is not None:
             report = export_layerwise(checkpoint, outline, target, check=check)
@@ -55,10 +56,8 @@ def export_checkpoint(
     return report
 
 
-def _refuse_overwriting(source: str, path: Path) -> None:
-    """A checkpoint's files may be links, as in the hub's cache, so `path` may name one from anywhere."""
-    if path.suffix == ".onnx":
-        return
-    files = [file for file in Path(source).glob("*") if file.exists()] if path.exists() else []
-    if path.suffix == ".safetensors" or any(map(path.samefile, files)):
-        raise MhcError(f"'{path}' is, or would be taken for, part of the checkpoint. Name an .onnx file.")
+def _check_target(source: str, path: Path) -> None:
+    if path.suffix == ".safetensors":
+        raise MhcError(f"'{path}' would be taken for part of the checkpoint. Name an .onnx file.")
+    # An .onnx file in the checkpoint's folder is an earlier export.
+    refuse_overwriting([path], [file for file in Path(source).glob("*") if file.suffix != ".onnx"])

@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from mhc_graph_ops.graph.traversal import all_tensors
-from mhc_graph_ops.io import PathLike
-from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages
+from mhc_graph_ops.io import PathLike, model_files
 from mhc_graph_ops.io.tensor_files import save_arrays
 from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.inputs import Inputs, Shapes, input_files, make_inputs, read_inputs
 from mhc_graph_ops.runtime.session import Session
 
-__all__ = ["ArraySummary", "RunReport", "model_files", "run"]
+__all__ = ["ArraySummary", "RunReport", "run"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +40,6 @@ class RunReport:
     instruction_set: str
     seconds: float
     rank: int  # under torchrun, only rank 0 has the outputs
-
-
-def model_files(path: PathLike, model: ir.Model) -> list[PathLike]:
-    """The model's own files and those of its weights."""
-    own = [path]
-    if is_staged(path):
-        own = [Path(path, MANIFEST), *(stage for stage in read_stages(path).models if isinstance(stage, Path))]
-    return [*own, *{tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}]
 
 
 def run(

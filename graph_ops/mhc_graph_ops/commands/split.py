@@ -11,8 +11,7 @@ import time
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.graph.traversal import all_tensors
-from mhc_graph_ops.io import ModelSource, PathLike
-from mhc_graph_ops.io.loading import data_files
+from mhc_graph_ops.io import ModelSource, PathLike, model_files
 from mhc_graph_ops.io.stage_saving import check_target, save_stages
 from mhc_graph_ops.io.text_files import text_folder
 from mhc_graph_ops.passes.splitting import Stage, load_whole, split_model
@@ -66,7 +65,7 @@ def split(
     with progress("Cutting the model"):
         model = load_whole(source)
         text = next((folder for folder in map(text_folder, paths) if folder.is_dir()), None)
-        check_target(target, [*paths, *data_files(model)], text)
+        check_target(target, model_files(source, model), text)
         parts = split_model(model, count=stages, max_bytes=max_bytes)
     files = save_stages(
         [part.model for part in parts],

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mhc_graph_ops.compare.comparison import Comparison
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io import PathLike, atomic_output
+from mhc_graph_ops.io import PathLike, atomic_output, refuse_overwriting
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,10 +25,11 @@ _SERIES = {
 _CAUSES = {"site": "the site itself", "sublayer": "its sublayer", "before": "something before it", "unknown": "unknown"}
 
 
-def check_can_plot(path: PathLike) -> None:
+def check_can_plot(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Refuses before the models are run, which can take long."""
     if Path(path).suffix.lower() not in _FORMATS:
         raise MhcError(f"Cannot tell the picture format of '{path}'. End its name in one of {', '.join(_FORMATS)}.")
+    refuse_overwriting([path], inputs)
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:

@@ -5,10 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
-import sys
-import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,7 +14,9 @@ import onnx_ir as ir
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.graph.traversal import all_graphs, all_tensors
 from mhc_graph_ops.io.loading import PathLike, data_files, was_loaded_from
+from mhc_graph_ops.io.overwriting import refuse_overwriting
 from mhc_graph_ops.io.placing import move, put_in_place, unused_data_name
+from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.streaming import disk_bytes, streamed
 from mhc_graph_ops.progress import progress
 
@@ -68,24 +66,10 @@ def scratch_beside(path: PathLike) -> Iterator[Path]:
             raise MhcError(f"Cannot write '{path}': it is a folder or a special file. Name an output file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise MhcError(f"Cannot write '{target}': it is read-only. Name another file, or change its permissions.")
-    with _unwinding_on_sigterm(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         with writing(target):
-            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent))
-        yield Path(name)
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM ends Python at once, which would leave a hidden copy of the weights behind."""
-    is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if not is_default or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            folder = stack.enter_context(scratch_folder(target.parent))
+        yield folder
 
 
 def require_writable(path: PathLike) -> None:
@@ -119,8 +103,7 @@ def save(
     """
     target = Path(path)
     sources = data_files(model)
-    if target.resolve() in sources:
-        raise MhcError(f"'{target}' holds the input model's weights. Name another output file.")
+    refuse_overwriting([target], sources)
     size = sum(tensor.nbytes for tensor in all_tensors(model))
     with writing(target), scratch_beside(path) as folder:
         require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +13,9 @@ import onnx_ir as ir
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io.overwriting import refuse_overwriting
 from mhc_graph_ops.io.saving import require_free_disk, save, writing
+from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages, write_manifest
 from mhc_graph_ops.io.streaming import disk_bytes
 from mhc_graph_ops.io.text_files import text_folder
@@ -31,8 +32,7 @@ def check_target(folder: PathLike, sources: Iterable[PathLike], text: Path | Non
             return
         if not target.is_dir():
             raise MhcError(f"Cannot write '{folder}': it is a file. Name a new folder.")
-        if any(Path(source).resolve().is_relative_to(target) for source in sources):
-            raise MhcError(f"'{folder}' holds the input model. Name a new folder.")
+        refuse_overwriting([folder], sources)
         if target.is_mount() or target == Path.cwd():
             raise MhcError(
                 f"'{folder}' cannot be replaced, being a mount point or the current folder. Name a new one inside it."
@@ -97,9 +97,9 @@ def _copy_text(source: Path, target: Path) -> None:
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
     """Yields an empty folder. If the block succeeds, it takes `target`'s place."""
-    with tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent) as scratch:
-        staged = Path(scratch, "new")
-        earlier = Path(scratch, "earlier")
+    with scratch_folder(target.parent) as scratch:
+        staged = scratch / "new"
+        earlier = scratch / "earlier"
         staged.mkdir()
         yield staged
         try:

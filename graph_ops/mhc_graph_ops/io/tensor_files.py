@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.io import PathLike, atomic_output
+from mhc_graph_ops.io import PathLike, atomic_output, refuse_overwriting
 from mhc_graph_ops.ops.schema import format_shape
 
 __all__ = ["BFLOAT16", "convert", "file_stems", "is_float", "read_named", "read_npy", "read_raw", "save_arrays"]
@@ -64,8 +64,7 @@ def save_arrays(
         raise MhcError(f"'{target}' could hold only one array. Name an .npz, or a folder for .npy files.")
     is_archive = target.suffix == ".npz"
     files = {name: target if is_archive else target / f"{stems[name]}.{'bin' if raw else 'npy'}" for name in arrays}
-    for file in {file.resolve() for file in files.values()} & {Path(file).resolve() for file in keep}:
-        raise MhcError(f"'{file}' is an input, and would be overwritten. Write the outputs somewhere else.")
+    refuse_overwriting(set(files.values()), keep)
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
             raise MhcError(f"'{name}' is not a numeric tensor, so it cannot be saved. Read it through Session.run.")

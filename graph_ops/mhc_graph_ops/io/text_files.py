@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import json
 import logging
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.io.loading import PathLike
 from mhc_graph_ops.io.saving import writing
+from mhc_graph_ops.io.scratch import scratch_folder
 
 __all__ = ["read_settings", "read_text", "remove_text_folder", "replacing_text_folder", "text_folder"]
 
@@ -59,7 +59,8 @@ def replacing_text_folder(model: PathLike) -> Iterator[Path]:
     """
     target = text_folder(model)
     remove_text_folder(model)
-    with writing(target), _scratch_beside(target) as staged:
+    with writing(target), scratch_folder(target.parent) as scratch:
+        staged = scratch / target.name
         staged.mkdir()
         yield staged
         if checksums := _checksums(staged):
@@ -74,19 +75,12 @@ def remove_text_folder(model: PathLike) -> None:
         if not _is_taken(target):
             return
         if _is_as_written(target):
-            with _scratch_beside(target) as doomed:
-                target.rename(doomed)
+            with scratch_folder(target.parent) as scratch:
+                target.rename(scratch / target.name)
             return
         names = (target.with_name(f"{target.name}.old{number}") for number in itertools.count(1))
         aside = target.rename(next(name for name in names if not _is_taken(name)))
     _logger.warning("%r had files of your own, so it is now %r.", str(target), aside.name)
-
-
-@contextlib.contextmanager
-def _scratch_beside(target: Path) -> Iterator[Path]:
-    """An unused path on the same disk. Whatever is left there is deleted."""
-    with tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=target.parent) as folder:
-        yield Path(folder, target.name)
 
 
 def _is_taken(path: Path) -> bool:

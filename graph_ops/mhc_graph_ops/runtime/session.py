@@ -17,6 +17,7 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io import ModelSource, load, save
 from mhc_graph_ops.io.protos import locations
+from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
@@ -180,8 +181,8 @@ def _open(
     embedded = (tensor for tensor in all_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
     if sum(tensor.nbytes for tensor in embedded) <= _MAX_BYTES_IN_MEMORY:
         return _create_from_memory(model, options, disabled)
-    with tempfile.TemporaryDirectory(prefix="mhc-onnx-") as folder:
-        path = Path(folder, "model.onnx")
+    with scratch_folder() as folder:
+        path = folder / "model.onnx"
         save(model, path, check=False, external_data=True)
         del model
         return _create(str(path), options, disabled)
@@ -204,9 +205,9 @@ def _create_from_memory(model: ir.Model, options: ort.SessionOptions, disabled: 
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(home))
         return _create(content, options, disabled)
     # Older releases look only beside the model's file. They do follow links, which newer ones refuse.
-    with tempfile.TemporaryDirectory(prefix="mhc-onnx-") as folder:
+    with scratch_folder() as folder:
         for name in names:
-            Path(folder, name).symlink_to(home / name)
+            (folder / name).symlink_to(home / name)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".onnx") as file:
             file.write(content)
             file.flush()
