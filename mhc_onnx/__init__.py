@@ -1,26 +1,25 @@
-"""Manifold-constrained hyper-connections (mHC) as fused ONNX nodes. Importing this imports no torch."""
+"""Manifold-constrained hyper-connections (mHC) as fused ONNX nodes.
 
-from mhc_graph_ops.commands.convert import fuse, lower
-from mhc_graph_ops.commands.generate import GenerateReport, generate
-from mhc_graph_ops.commands.split import SplitReport, split
-from mhc_graph_ops.compare import compare
-from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.runtime.decoder import Decoder
-from mhc_graph_ops.runtime.library import available_instruction_sets, get_library_path, instruction_set
-from mhc_graph_ops.runtime.session import Session
+The public names are listed in `_api.py`, which is imported when one of them is first used. So `mhc-onnx --help` does
+not wait for onnx and onnxruntime. Only `mhc_onnx.torch` imports torch.
+"""
 
-__all__ = [
-    "Decoder",
-    "GenerateReport",
-    "MhcError",
-    "Session",
-    "SplitReport",
-    "available_instruction_sets",
-    "compare",
-    "fuse",
-    "generate",
-    "get_library_path",
-    "instruction_set",
-    "lower",
-    "split",
-]
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mhc_onnx._api import *  # noqa: F403
+
+    __version__: str
+else:  # hidden from type checkers, which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("mhc-onnx")
+        api = importlib.import_module("mhc_onnx._api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

@@ -1,15 +1,22 @@
 """mhc-onnx compare"""
 
-import argparse
+from __future__ import annotations
 
-from mhc_graph_ops.compare import Comparison, Difference, SiteErrors, compare, plot
+import argparse
+from typing import TYPE_CHECKING
+
+import mhc_onnx
 from mhc_onnx.cli.input_options import add_input_options, print_axes
-from mhc_onnx.cli.options import Commands, add_command
+from mhc_onnx.cli.options import Commands, add_command, add_threads
 from mhc_onnx.cli.output import print_json, print_line, print_table
+
+if TYPE_CHECKING:
+    from mhc_onnx import Comparison, Difference, SiteErrors
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "compare", run, "compare two models, or one with outputs saved from an NPU")
+    summary = "compare two models, or one with outputs saved from an NPU"
+    parser = add_command(commands, "compare", run, summary, example="compare model.onnx fused.onnx")
     parser.add_argument("a", metavar="A.onnx", help="the reference; either model may be a folder of stages")
     parser.add_argument("b", metavar="B.onnx", nargs="?")
     parser.add_argument("--against", metavar="DIR", help="saved outputs (.npy, raw .bin or one .npz) in place of B")
@@ -17,7 +24,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--atol", type=float, help="absolute tolerance (default: follows the type)")
     parser.add_argument("--rtol", type=float, help="relative tolerance; a value fails when it exceeds both")
     parser.add_argument("--plot", metavar="FILE", help="draw the error along the depth, as .png, .svg or .pdf")
-    parser.add_argument("--threads", type=int, help="default: one per core")
+    add_threads(parser)
 
 
 def _numbers(*values: float | None) -> list[str]:
@@ -76,9 +83,11 @@ def _print_report(report: Comparison, args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from mhc_graph_ops.compare import plot
+
     if args.plot:
         plot.check_can_plot(args.plot, filter(None, [args.a, args.b, args.against]))
-    report = compare(
+    report = mhc_onnx.compare(
         args.a,
         args.b,
         against=args.against,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import re
 import sys
@@ -11,23 +10,27 @@ from typing import TYPE_CHECKING
 
 from mhc_exporters.extras import require
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.ops.schema import STREAM_TYPES
-from mhc_onnx.cli.options import Commands, add_command
-from mhc_onnx.cli.output import print_error, print_json, print_line, print_table
+from mhc_onnx.cli.findings import count_operators, print_findings
+from mhc_onnx.cli.grouping import Row, print_rows
+from mhc_onnx.cli.options import Commands, add_command, add_type_option, with_flags
+from mhc_onnx.cli.output import print_error, print_json, print_line
 
 if TYPE_CHECKING:
     from mhc_exporters.checkpoint.report import ExportReport
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "export", run, "export a transformers checkpoint, fused and with a KV cache")
+    summary = "export a transformers checkpoint, fused and with a KV cache"
+    parser = add_command(commands, "export", run, summary, example="export DeepSeek-V4-Flash/ model.onnx --layers 0:5")
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder or a hub id")
     parser.add_argument("output", metavar="OUT.onnx")
-    parser.add_argument("--dtype", choices=STREAM_TYPES, help="default: the checkpoint's own")
+    add_type_option(parser, "--dtype", ("float32", "float16", "bfloat16"), "default: the checkpoint's own")
     parser.add_argument("--layers", type=_layers, metavar="A:B", help="export only layers A to B-1, such as 0:5")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python that comes with the checkpoint")
-    parser.add_argument("--no-check", action="store_true", help="do not compare the result with PyTorch")
-    parser.add_argument("--no-memory-check", action="store_true", help="load even if the model seems too large")
+    parser.add_argument("--no-check", dest="check", action="store_false", help="do not compare the result with PyTorch")
+    parser.add_argument(
+        "--no-memory-check", dest="check_memory", action="store_false", help="load even if the model seems too large"
+    )
 
 
 def _layers(text: str) -> tuple[int | None, int | None]:
@@ -54,36 +57,38 @@ def run(args: argparse.Namespace) -> int:
                 dtype=args.dtype,
                 layers=args.layers,
                 trust_remote_code=args.trust_remote_code,
-                check=not args.no_check,
-                check_memory=not args.no_memory_check,
+                check=args.check,
+                check_memory=args.check_memory,
             )
     except CheckFailedError as error:
-        _print(error.report, args.json)
-        print_error(error)
+        _print(error.report, args)
+        print_error(with_flags(str(error), args))
         return 1
-    _print(report, args.json)
+    _print(report, args)
     if not args.json:
         print_line(f"Wrote {args.output}" + ("." if report.checks else ", unchecked."))
     return 0
 
 
-def _print(report: ExportReport, as_json: bool) -> None:
-    if as_json:
+def _print(report: ExportReport, args: argparse.Namespace) -> None:
+    if args.json:
         print_json(report)
         return
     origin = ", from quantised weights" if report.dequantised else ""
     print_line(f"{report.model_type}: {report.parameters:,} parameters in {report.dtype}{origin}.")
-    fused = collections.Counter(site.op_type for site in report.sites if site.verdict != "left")
-    counts = " and ".join(f"{count} {op_type}" for op_type, count in fused.items()) or "no mHC nodes"
+    counts = count_operators([site.op_type for site in report.sites if site.verdict != "left"]) or "no mHC nodes"
     print_line(f"{report.nodes:,} nodes, with {counts}.")
-    for site in report.sites:
-        if site.verdict == "left":
-            print_line(f"Not fused as {site.op_type}, at {site.node}: {site.reason}")
+    print_findings(report.sites, args)
     if report.unused:
         print_line(f"Tensors not used: {', '.join(f'{count:,} ({why})' for why, count in report.unused.items())}.")
     rows = [
-        (c.name, c.value, f"{c.error:.1e}", f"{c.tolerance:.1e}", c.near_ties, "ok" if c.passed else "FAILED")
+        Row(
+            c.name,
+            [c.value, f"{c.error:.1e}", f"{c.tolerance:.1e}", c.near_ties, "ok" if c.passed else "FAILED"],
+            not c.passed,
+        )
         for c in report.checks
     ]
-    if rows:
-        print_table(["against PyTorch", "worst value", "error", "tolerance", "near ties", "result"], rows)
+    print_rows(
+        ["against PyTorch", "worst value", "error", "tolerance", "near ties", "result"], rows, verbose=args.verbose
+    )

@@ -1,27 +1,31 @@
 """mhc-onnx generate"""
 
+from __future__ import annotations
+
 import argparse
 import re
 import sys
 
-from mhc_graph_ops.commands.generate import GenerateReport, generate
-from mhc_graph_ops.runtime.generation_config import DEFAULT_NEW_TOKENS
-from mhc_onnx.cli.options import Commands, add_command
-from mhc_onnx.cli.output import as_text, print_json
+import mhc_onnx
+from mhc_onnx.cli.options import Commands, add_command, add_threads
+from mhc_onnx.cli.output import as_text, counted, print_json
 
 # Control codes but for tab and newline, and the marks that reorder a line. Joiners stay: emoji and Persian need them.
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "generate", _run, "generate text on CPU")
+    example = 'generate model.onnx --prompt "Why is the sky blue?"'
+    parser = add_command(commands, "generate", _run, "generate text on CPU", example=example)
     parser.add_argument("model", metavar="MODEL", help="a file from `export`, or a folder from `split`")
     parser.add_argument("--prompt", metavar="TEXT", required=True)
-    parser.add_argument("--no-chat-template", action="store_true", help="continue the prompt as it is")
+    parser.add_argument(
+        "--no-chat-template", dest="chat_template", action="store_false", help="continue the prompt as it is"
+    )
     parser.add_argument("--tokenizer", metavar="FOLDER", help="default: the one that `export` kept beside the model")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: one per core")
+    add_threads(parser)
     group = parser.add_argument_group("choosing tokens", "The defaults are those of the model's generation config.")
-    group.add_argument("--max-new-tokens", type=int, metavar="N", help=f"{DEFAULT_NEW_TOKENS} if it sets no limit")
+    group.add_argument("--max-new-tokens", type=int, metavar="N", help="the most tokens to generate")
     mode = group.add_mutually_exclusive_group()
     mode.add_argument("--greedy", dest="sample", action="store_const", const=False, help="take the likeliest token")
     mode.add_argument("--sample", action="store_const", const=True, help="draw at random; the next three imply it")
@@ -50,7 +54,7 @@ class _TextPrinter:
 def _run(args: argparse.Namespace) -> int:
     printer = _TextPrinter()
     try:
-        report = generate(
+        report = mhc_onnx.generate(
             args.model,
             args.prompt,
             max_new_tokens=args.max_new_tokens,
@@ -60,7 +64,7 @@ def _run(args: argparse.Namespace) -> int:
             top_p=args.top_p,
             repetition_penalty=args.repetition_penalty,
             seed=args.seed,
-            chat_template=not args.no_chat_template,
+            chat_template=args.chat_template,
             tokenizer=args.tokenizer,
             threads=args.threads,
             on_text=None if args.json else printer.write,
@@ -76,22 +80,19 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _summary(report: GenerateReport) -> list[str]:
+def _summary(report: mhc_onnx.GenerateReport) -> list[str]:
     form = "with" if report.used_chat_template else "without"
     method = "greedy" if report.seed is None else f"sampled with seed {report.seed}"
     decode_rate = report.decode_tokens_per_second
     speed = "" if decode_rate is None else f" at {_rate(decode_rate)}"
-    prefill = f"{_tokens(len(report.prompt_tokens))} at {_rate(report.prefill_tokens_per_second)}"
-    lines = [f"Prefill: {prefill}, {form} a chat template.", f"Decode: {_tokens(len(report.tokens))}{speed}, {method}."]
+    prefill = f"{counted(len(report.prompt_tokens), 'token')} at {_rate(report.prefill_tokens_per_second)}"
+    decode = f"{counted(len(report.tokens), 'token')}{speed}"
+    lines = [f"Prefill: {prefill}, {form} a chat template.", f"Decode: {decode}, {method}."]
     if report.stopped_by == "length":
         lines.append("The text was cut off at the limit. For more, raise --max-new-tokens.")
     if report.not_applied:
         lines.append(f"Not applied, although the generation config asks for it: {', '.join(report.not_applied)}.")
     return lines
-
-
-def _tokens(count: int) -> str:
-    return "1 token" if count == 1 else f"{count:,} tokens"
 
 
 def _rate(tokens_per_second: float) -> str:

@@ -1,30 +1,34 @@
 """mhc-onnx run"""
 
+from __future__ import annotations
+
 import argparse
 
-from mhc_graph_ops.commands.run import ArraySummary, run
-from mhc_graph_ops.ops.schema import format_shape
+import mhc_onnx
 from mhc_onnx.cli.input_options import add_input_options, print_axes
-from mhc_onnx.cli.options import Commands, add_command
+from mhc_onnx.cli.options import Commands, add_command, add_threads
 from mhc_onnx.cli.output import print_json, print_line, print_table
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "run", _run, "run a model on CPU")
+    example = "run model.onnx --input-shapes 'input_ids:[1,128]' -o outputs.npz"
+    parser = add_command(commands, "run", _run, "run a model on CPU", example=example)
     parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder of stages")
     add_input_options(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="save the outputs in this .npz or folder")
     parser.add_argument("--save-inputs", metavar="PATH", help="save the inputs in this .npz or folder")
-    parser.add_argument("--threads", type=int, help="default: one per core")
+    add_threads(parser)
 
 
-def _row(array: ArraySummary, role: str) -> list[object]:
+def _row(array: mhc_onnx.ArraySummary, role: str) -> list[object]:
+    from mhc_graph_ops.ops.schema import format_shape
+
     extremes = ["" if value is None else f"{value:.4g}" for value in (array.minimum, array.maximum)]
     return [array.name, role, array.type + format_shape(array.shape), *extremes, array.non_finite]
 
 
 def _run(args: argparse.Namespace) -> int:
-    report = run(
+    report = mhc_onnx.run(
         args.model,
         inputs=args.inputs,
         input_shapes=dict(args.input_shapes),

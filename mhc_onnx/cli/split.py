@@ -1,16 +1,17 @@
 """mhc-onnx split"""
 
+from __future__ import annotations
+
 import argparse
 
-from mhc_graph_ops.commands.split import StageSummary, split
-from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io import CheckerError
+import mhc_onnx
 from mhc_onnx.cli.options import Commands, add_command
-from mhc_onnx.cli.output import print_json, print_line, print_table
+from mhc_onnx.cli.output import format_bytes, print_json, print_line, print_table
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "split", _split, "cut a fused model into stages, one for each device")
+    summary = "cut a fused model into stages, one for each device"
+    parser = add_command(commands, "split", _split, summary, example="split model.onnx stages/ --max-size 56GiB")
     parser.add_argument("source", metavar="MODEL")
     parser.add_argument("target", metavar="DIR", help="a new folder, or one from an earlier split")
     amount = parser.add_mutually_exclusive_group(required=True)
@@ -19,21 +20,13 @@ def register(commands: Commands) -> None:
     parser.add_argument("--no-check", dest="check", action="store_false", help="write even if onnx.checker objects")
 
 
-def _size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 10) // 10, 3)
-    return f"{nbytes / 1024**power:,.1f} {'KMG'[power - 1]}iB"
-
-
-def _row(stage: StageSummary) -> list[object]:
+def _row(stage: mhc_onnx.StageSummary) -> list[object]:
     sites = f"{stage.first_site} to {stage.last_site}" if stage.last_site > stage.first_site else stage.first_site
-    return [stage.file, sites, f"{stage.nodes:,}", _size(stage.weight_bytes), stage.received]
+    return [stage.file, sites, f"{stage.nodes:,}", format_bytes(stage.weight_bytes), stage.received]
 
 
 def _split(args: argparse.Namespace) -> int:
-    try:
-        report = split(args.source, args.target, stages=args.stages, max_size=args.max_size, check=args.check)
-    except CheckerError as error:
-        raise MhcError(f"{error} If the input has the same fault, correct it there or pass --no-check.") from error
+    report = mhc_onnx.split(args.source, args.target, stages=args.stages, max_size=args.max_size, check=args.check)
     if args.json:
         print_json(report)
         return 0

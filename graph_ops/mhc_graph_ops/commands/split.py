@@ -11,7 +11,7 @@ import time
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.graph.traversal import all_tensors
-from mhc_graph_ops.io import ModelSource, PathLike, model_files
+from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, model_files
 from mhc_graph_ops.io.stage_saving import check_target, save_stages
 from mhc_graph_ops.io.text_files import text_folder
 from mhc_graph_ops.passes.splitting import Stage, load_whole, split_model
@@ -67,14 +67,17 @@ def split(
         text = next((folder for folder in map(text_folder, paths) if folder.is_dir()), None)
         check_target(target, model_files(source, model), text)
         parts = split_model(model, count=stages, max_bytes=max_bytes)
-    files = save_stages(
-        [part.model for part in parts],
-        target,
-        inputs=[value.name or "" for value in model.graph.inputs],
-        outputs=[value.name or "" for value in model.graph.outputs],
-        text=text,
-        check=check,
-    )
+    try:
+        files = save_stages(
+            [part.model for part in parts],
+            target,
+            inputs=[value.name or "" for value in model.graph.inputs],
+            outputs=[value.name or "" for value in model.graph.outputs],
+            text=text,
+            check=check,
+        )
+    except CheckerError as error:
+        raise MhcError(f"{error} If the input has the same fault, correct it there or pass `check=False`.") from error
     return SplitReport(list(map(_summarise, parts, files)), text is not None, time.perf_counter() - start)
 
 
