@@ -2,5 +2,6 @@
 
 from mhc_graph_ops.analysis.constants import Constants
 from mhc_graph_ops.analysis.shapes import Shapes
+from mhc_graph_ops.analysis.single_node import infer_node
 
-__all__ = ["Constants", "Shapes"]
+__all__ = ["Constants", "Shapes", "infer_node"]

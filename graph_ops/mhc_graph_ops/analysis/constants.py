@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mhc_graph_ops.analysis.evaluation import evaluate_node, portable_proto
+from mhc_graph_ops.analysis.evaluation import evaluate_node
 from mhc_graph_ops.analysis.shapes import Shapes
+from mhc_graph_ops.analysis.single_node import result_type
 from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["MAX_FOLDED_BYTES", "Constants"]
@@ -142,14 +143,18 @@ class Constants:
             return 0
         if node.op_type in ("Split", "SplitToSequence"):
             return inputs[0].nbytes + 128 * max(inputs[0].shape)
-        arrays = {f"in{i}": np.asarray(array) for i, array in enumerate(inputs) if array is not None}
-        types = {
-            name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in arrays.items()
-        }
-        data = {name: onnx.numpy_helper.from_array(array) for name, array in arrays.items() if array.size <= 16}
-        definition = onnx.defs.get_schema(node.op_type, max(self._opset, 22 if node.op_type == "Softplus" else 0))
-        (result,) = onnx.shape_inference.infer_node_outputs(definition, portable_proto(node), types, data).values()
+        types = {}
+        contents = {}
+        for index, operand in enumerate(inputs):
+            if operand is None:
+                continue
+            array = np.asarray(operand)
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            types[index] = onnx.helper.make_tensor_type_proto(dtype, array.shape)
+            if array.size <= 16:
+                contents[index] = onnx.numpy_helper.from_array(array)
+        opset = max(self._opset, 22) if node.op_type == "Softplus" else self._opset
+        result = result_type(node, opset, types, contents)
         dims = result.tensor_type.shape.dim
         if not result.tensor_type.HasField("shape") or not all(dim.HasField("dim_value") for dim in dims):
             raise _CannotFoldError

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.analysis import Shapes
+from mhc_graph_ops.graph.builder import Attribute, Builder
 from mhc_graph_ops.graph.editing import remove_unused, replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.ops import schema
@@ -44,27 +44,23 @@ def lower_nodes(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
 
 
 def _splice(node: ir.Node, opset: int, names: Names) -> list[ir.Node]:
-    graph, attributes = node.graph, attributes_of(node)
-    assert graph is not None
+    """Puts a copy of the node's definition in its place. The copy's values keep their names, after the node's."""
+    attributes = attributes_of(node)
     function = make_function(schema.OPERATORS[node.op_type], opset, attributes)
-    values: dict[ir.Value | None, ir.Value | None] = dict(zip(function.inputs, node.inputs, strict=True))
-    added = []
-    for step in function:
-        arguments: dict[str, Any] = dict(step.attributes)
-        if (epsilon := step.attributes.get("value_float")) is not None:  # the only references that an unrolled body has
+    build = Builder(node, names)
+    copies = dict(zip(function.inputs, node.inputs, strict=True))
+    for original in function:
+        arguments: dict[str, Attribute] = dict(original.attributes)
+        epsilon = original.attributes.get("value_float")
+        if epsilon is not None:  # the only references that an unrolled body has
             arguments = {"value": ir.tensor(np.array(attributes[str(epsilon.ref_attr_name)], np.float32))}
-        outputs = [ir.Value(name=names.fresh(f"{node.name or node.op_type}/{value.name}")) for value in step.outputs]
-        name = names.fresh(f"{outputs[0].name}/{step.op_type}")
-        added.append(ir.node(step.op_type, [values[v] for v in step.inputs], arguments, outputs=outputs, name=name))
-        values.update(zip(step.outputs, outputs, strict=True))
-    graph.insert_before(node, added)
-    for old, result in zip(node.outputs, function.outputs, strict=True):
-        new = values[result]
-        assert new is not None
-        if old.name:
-            replace_value(old, new)
-    graph.remove(node, safe=True)
-    return added
+        inputs = [copies[value] for value in original.inputs if value is not None]
+        outputs = [ir.val(names.fresh(f"{node.name or node.op_type}/{value.name}")) for value in original.outputs]
+        name = names.fresh(f"{outputs[0].name}/{original.op_type}")
+        build.insert(ir.node(original.op_type, inputs, arguments, outputs=outputs, name=name))
+        copies.update(zip(original.outputs, outputs, strict=True))
+    build.replace_anchor(list(filter(None, map(copies.get, function.outputs))))
+    return build.nodes
 
 
 def _specialise(added: list[ir.Node], shapes: Shapes, names: Names) -> None:
@@ -72,18 +68,18 @@ def _specialise(added: list[ir.Node], shapes: Shapes, names: Names) -> None:
     for node in reversed(added):
         if node.graph is None:
             continue
-        result = node.outputs[0]
-        integers, dtype = shapes.integers(result), shapes.dtype(result)
         for value in node.outputs:
             if not value.is_graph_output():
                 shapes.annotate(value)
+        result = node.outputs[0]
+        integers = shapes.integers(result)
+        dtype = shapes.dtype(result)
+        build = Builder(node, names, prefix=result.name)
         if node.op_type == "CastLike" and dtype is not None:
-            simpler = ir.node("Cast", node.inputs[:1], {"to": int(dtype)})
+            simpler = build.add("Cast", node.inputs[0], to=int(dtype))
         elif node.op_type != "Constant" and integers is not None:
-            simpler = ir.node("Constant", [], {"value": ir.tensor(np.array(integers, np.int64))})
+            simpler = build.integers(*integers)
         else:
             continue
-        simpler.name, simpler.outputs[0].name = names.fresh(f"{result.name}/{simpler.op_type}"), names.fresh("replaced")
-        node.graph.insert_before(node, simpler)
-        replace_value(result, simpler.outputs[0])
+        replace_value(result, simpler)
         remove_unused([result])

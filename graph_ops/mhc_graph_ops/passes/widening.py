@@ -16,6 +16,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from mhc_graph_ops.graph.builder import Builder
+from mhc_graph_ops.graph.editing import replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, all_tensors
 from mhc_graph_ops.ops.definitions import MIN_OPSET, detach_functions
@@ -49,7 +51,7 @@ def widen_nodes(model: ir.Model, is_chosen: Callable[[ir.Node], bool]) -> bool:
     for graph in list(all_graphs(model)):
         wide_copies: dict[ir.Value, ir.Value] = {}
         for node in list(filter(is_chosen, graph)):
-            _widen_inputs(graph, node, wide_copies, names)
+            _widen_inputs(node, wide_copies, names)
             _widen_attributes(node)
             _round_outputs(graph, node, names)
             widened = True
@@ -89,18 +91,13 @@ def _needs_widening(node: ir.Node) -> bool:
     return bool(narrow) and all(isinstance(value.type, ir.TensorType) for value in narrow)
 
 
-def _cast(value: ir.Value, to: ir.DataType, name: str) -> ir.Node:
-    return ir.node("Cast", [value], {"to": int(to)}, outputs=[ir.val(name, to, value.shape)], name=name)
-
-
-def _widen_inputs(graph: ir.Graph, node: ir.Node, wide_copies: dict[ir.Value, ir.Value], names: Names) -> None:
+def _widen_inputs(node: ir.Node, wide_copies: dict[ir.Value, ir.Value], names: Names) -> None:
+    build = Builder(node, names)
     for index, value in enumerate(node.inputs):
         if value is None or not _is_narrow(value):
             continue
         if value not in wide_copies:
-            cast = _cast(value, ir.DataType.FLOAT, names.fresh(f"{value.name}/widened"))
-            graph.insert_before(node, cast)
-            wide_copies[value] = cast.outputs[0]
+            wide_copies[value] = build.cast(value, ir.DataType.FLOAT)
         node.replace_input_with(index, wide_copies[value])
 
 
@@ -113,13 +110,12 @@ def _widen_attributes(node: ir.Node) -> None:
 
 
 def _round_outputs(graph: ir.Graph, node: ir.Node, names: Names) -> None:
+    build = Builder(node, names, deferred=True)
     for value in node.outputs:
         if not value.name or value.dtype is None or not _is_narrow(value):
             continue
-        cast = _cast(value, value.dtype, names.fresh(f"{value.name}/unrounded"))
-        rounded = cast.outputs[0]
-        value.name, rounded.name = rounded.name, value.name
-        value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-        cast.replace_input_with(0, value)  # the line above made it read itself
+        rounded = build.add("Cast", None, to=int(value.dtype))
+        replace_value(value, rounded)
+        build.nodes[-1].replace_input_with(0, value)  # only now, or the line above would make it read itself
         value.type = ir.TensorType(ir.DataType.FLOAT)
-        graph.insert_after(node, cast)
+    graph.insert_after(node, build.nodes)

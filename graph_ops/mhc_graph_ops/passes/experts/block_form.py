@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.passes.experts.layer import Routing
 
 __all__ = ["write"]
@@ -26,9 +26,7 @@ class _Blocks(NamedTuple):
     slots: ir.Value  # [T,k]: each choice's slot, counted through all blocks
 
 
-def write(
-    build: TypedBuilder, routing: Routing, gate: ir.Value, up: ir.Value, down: ir.Value, limit: float
-) -> ir.Value:
+def write(build: Builder, routing: Routing, gate: ir.Value, up: ir.Value, down: ir.Value, limit: float) -> ir.Value:
     """The weights are [E,I,D], [E,I,D] and [E,D,I], of x's type, and so is the result."""
     dtype = routing.x.dtype
     assert dtype is not None and down.shape is not None
@@ -55,7 +53,7 @@ def write(
     return build.cast(build.add("ReduceSum", weighted, build.integers(1), keepdims=0), dtype)
 
 
-def _sort_into_blocks(build: TypedBuilder, indices: ir.Value, count: int) -> _Blocks:
+def _sort_into_blocks(build: Builder, indices: ir.Value, count: int) -> _Blocks:
     assert indices.shape is not None
     zero = build.scalar(0)
     one = build.scalar(1)

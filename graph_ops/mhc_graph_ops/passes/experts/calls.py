@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.passes.experts.layer import OtherFormError, Routing, require
 
 __all__ = ["DOMAIN", "VERSION", "is_experts_function", "read_call", "write_call"]
@@ -28,7 +28,7 @@ def is_experts_function(function: ir.Function) -> bool:
 
 def write_call(
     model: ir.Model,
-    build: TypedBuilder,
+    build: Builder,
     definition: str,
     inputs: Sequence[ir.Value],
     attributes: Mapping[str, int | float],

@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from mhc_graph_ops.analysis import Shapes
+from mhc_graph_ops.analysis import Shapes, infer_node
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import remove_unused, replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
 from mhc_graph_ops.io.loading import PathLike
 from mhc_graph_ops.io.saving import require_free_disk, writing
 from mhc_graph_ops.io.streaming import StreamedTensor, disk_bytes
@@ -114,7 +114,7 @@ def _expand(model: ir.Model, node: ir.Node, layer: Layer, names: Names) -> None:
         add_weight(model, names, projection.name + _EXPANDED, projection.pieces(x.dtype), x.dtype, projection.shape)
         for projection in (layer.gate, layer.up, layer.down)
     )
-    build = TypedBuilder(node, names)
+    build = Builder(node, names, infer=infer_node)
     result = block_form.write(build, layer.routing._replace(x=x), gate, up, down, layer.limit)
     replace_value(last.outputs[0], result)
     remove_unused([last.outputs[0]])

@@ -17,8 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
 from mhc_graph_ops.io.stored import StoredTensor
 from mhc_graph_ops.io.streaming import Piece
 from mhc_graph_ops.passes.experts.calls import read_call, write_call
@@ -42,7 +42,7 @@ def fits_fp8(weights: ExpertWeights) -> bool:
 
 
 def write_half(
-    model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, weights: ExpertWeights, dtype: ir.DataType
+    model: ir.Model, build: Builder, names: Names, routing: Routing, weights: ExpertWeights, dtype: ir.DataType
 ) -> ir.Value:
     stacks = []
     for role, matrices in _by_role(weights).items():
@@ -55,7 +55,7 @@ def write_half(
     return write_call(model, build, HALF_DEFINITION, [*routing, *stacks], _attributes(weights))
 
 
-def write_fp8(model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
+def write_fp8(model: ir.Model, build: Builder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
     codes = []
     scales = []
     for role, matrices in _by_role(weights).items():

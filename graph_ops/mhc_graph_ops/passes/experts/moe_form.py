@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
 from mhc_graph_ops.passes.experts.calls import DOMAIN, read_call, write_call
 from mhc_graph_ops.passes.experts.interleaving import interleave, separate
 from mhc_graph_ops.passes.experts.layer import Layer, Projection, Routing, Stack, add_weight, require
@@ -59,7 +59,7 @@ _DEFINITION = f"""
 """
 
 
-def write(model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
+def write(model: ir.Model, build: Builder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
     """Takes weights of any type, and stores their values."""
     count, inner, hidden = weights.sizes
     pairs = zip(weights.gate, weights.up, strict=True)

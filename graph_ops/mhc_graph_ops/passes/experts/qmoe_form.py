@@ -12,8 +12,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
 from mhc_graph_ops.io.stored import StoredTensor
 from mhc_graph_ops.io.streaming import Piece
 from mhc_graph_ops.passes.experts.interleaving import interleave, separate
@@ -68,7 +68,7 @@ def fits(weights: ExpertWeights) -> bool:
     )
 
 
-def write(model: ir.Model, build: TypedBuilder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
+def write(model: ir.Model, build: Builder, names: Names, routing: Routing, weights: ExpertWeights) -> ir.Value:
     count = len(weights.gate)
     assert routing.indices.shape is not None
     tokens, top_k = routing.indices.shape
@@ -117,7 +117,7 @@ def _scales(matrix: StoredTensor) -> Piece:
     return _codes(matrix.scales)
 
 
-def _ones(build: TypedBuilder, shape: ir.Value) -> ir.Value:
+def _ones(build: Builder, shape: ir.Value) -> ir.Value:
     return build.add("ConstantOfShape", shape, value=ir.tensor(np.ones(1, np.float32)))
 
 

@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from mhc_graph_ops.analysis import infer_node
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.typed_builder import TypedBuilder
 from mhc_graph_ops.passes.experts import loop_form, moe_form, qmoe_form
 from mhc_graph_ops.passes.experts.layer import Routing
 from mhc_graph_ops.passes.experts.weights import ExpertWeights
@@ -29,7 +30,7 @@ def write_experts(model: ir.Model, placeholder: ir.Node, weights: ExpertWeights,
     """
     x, indices, shares = placeholder.inputs
     assert x is not None and indices is not None and shares is not None and x.dtype is not None
-    build = TypedBuilder(placeholder, names)
+    build = Builder(placeholder, names, infer=infer_node)
     routing = Routing(build.cast(x, ir.DataType.FLOAT), indices, shares)
     if qmoe_form.fits(weights):
         result = qmoe_form.write(model, build, names, routing, weights)
