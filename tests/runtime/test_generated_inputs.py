@@ -39,7 +39,8 @@ def test_a_language_model_gets_a_valid_prompt_and_an_empty_cache():
 def test_the_mask_and_positions_follow_the_cache(total, shape):
     inputs = make_inputs(language_model(total), shapes={"input_ids": (3, 2), **shape})
     assert shapes_of(inputs) == [(3, 2, 7, 8), (3, 9), (3, 2), (3, 2)]
-    assert inputs.arrays["position_ids"].tolist() == [[7, 8]] * 3
+    assert inputs.arrays["attention_mask"].tolist() == [[0] + [1] * 8] * 3
+    assert inputs.arrays["position_ids"].tolist() == [[6, 7]] * 3
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,56 @@ def test_compressed_caches_and_fixed_states_fit_the_past(shapes, past, groups):
         }""")
     inputs = make_inputs(load(model), shapes={"input_ids": (1, 1), **shapes})
     assert shapes_of(inputs)[1:4] == [(1, past + 1), (1, past), (1, groups)]
-    assert inputs.arrays["past_state"].any() == (past > 0)
+    assert inputs.arrays["past_state"].any()  # no output feeds it, so zeros would leave it untried for ever
+
+
+def summing_model():
+    """Its cache keeps each token's id, with 0 for padding, and their running sum."""
+    return load(
+        parse_model("""
+        g (int64[B,S] input_ids, int64[B,total] attention_mask, int64[B,past] past_ids, int64[B,1] past_sum)
+          => (int64[B,?] present_ids, int64[B,1] present_sum) <int64[1] one = {1}, float[9] table = {0,0,0,0,0,0,0,0,0}> {
+            unused = Gather (table, input_ids)
+            all = Concat <axis = 1> (past_ids, input_ids)
+            present_ids = Mul (all, attention_mask)
+            present_sum = ReduceSum (present_ids, one)
+        }""")
+    )
+
+
+@pytest.mark.parametrize("past", [0, 20, 600])
+def test_a_cache_is_one_that_the_model_filled(past):
+    arrays = make_inputs(summing_model(), shapes={"input_ids": (2, 1), "attention_mask": (2, past + 1)}).arrays
+    assert arrays["past_ids"].shape == (2, past)
+    assert not arrays["past_ids"][:, :3].any()
+    assert arrays["past_sum"].tolist() == arrays["past_ids"].sum(1, keepdims=True).tolist()
+    assert arrays["past_sum"].all() == (past > 0)
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        "float[2,?] past_values",
+        "float[3] cache_scale",
+        "bool flag",
+        "int64 offset",
+        "bool[1] cached",
+        "float[1,1,4,4] attention_mask",
+    ],
+)
+def test_no_input_is_left_empty_or_all_zeros(declared):
+    model = load(parse_model(f"g ({declared}) => (int64 y) {{ y = Size ({declared.split()[1]}) }}"))
+    for seed in range(8):
+        (array,) = make_inputs(model, seed=seed).arrays.values()
+        assert array.any()
+
+
+def test_without_a_cache_the_mask_has_padding_and_the_positions_do_not_just_count():
+    model = parse_model(
+        "g (int64[1,8] attention_mask, int64[1,8] position_ids) => (int64 y) { y = Size (position_ids) }"
+    )
+    mask, positions = make_inputs(load(model)).arrays.values()
+    assert (mask.tolist(), positions.tolist()) == ([[1, 1, 1, 1, 1, 1, 0, 0]], [[0, 1, 2, 3, 4, 5, 5, 5]])
 
 
 def test_a_mask_alone_sets_the_prompts_length():

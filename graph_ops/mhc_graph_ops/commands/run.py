@@ -14,7 +14,7 @@ from mhc_graph_ops.io import PathLike, model_files
 from mhc_graph_ops.io.tensor_files import save_arrays
 from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.inputs import Inputs, Shapes, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, input_files, make_inputs, read_inputs
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["ArraySummary", "RunReport", "run"]
@@ -43,23 +43,30 @@ class RunReport:
 
 
 def run(
-    path: PathLike,
+    model: ModelSource | Runner,
     *,
-    inputs: Sequence[str] = (),
+    inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike = (),
     input_shapes: Shapes | None = None,
     output: PathLike | None = None,
     save_inputs: PathLike | None = None,
     seed: int = 0,
     threads: int | None = None,
 ) -> RunReport:
-    """`inputs` are as `read_inputs` takes them; `output` and `save_inputs` are each an .npz or a folder.
+    """Runs `model`, which may be an open session, once. The inputs that are not given are generated.
 
-    For a folder of stages under torchrun, rank 0 collects the outputs, every cache included, and alone saves them.
+    `inputs` are arrays by name, or files: "NAME=FILE.npy", an .npz, or a folder of .npy files. `output` and
+    `save_inputs` are each an .npz or a folder. For a folder of stages under torchrun, rank 0 collects the outputs,
+    every cache included, and alone saves them.
     """
-    feeds, names, keep = _prepare(path, inputs, input_shapes, seed)
-    with progress("Loading the model"):
-        session = Session(path, threads=threads)
-    if session.rank != 0:
+    whole, runnable = _read(model)
+    files = _as_files(inputs)
+    given = inputs if isinstance(inputs, Mapping) else read_inputs(whole, files)
+    feeds = make_inputs(whole, given, input_shapes, seed)
+    names = [value.name or "" for value in whole.graph.outputs]
+    keep = [*model_files(model, whole), *input_files(files)]
+    session = open_session(runnable, threads)
+    del whole, runnable  # the session has its own copy of the weights
+    if rank_of(session) != 0:
         names = []
         output = None
         save_inputs = None
@@ -75,21 +82,30 @@ def run(
         generated=feeds.generated,
         axes=feeds.axes,
         outputs=[_summarise(name, array) for name, array in outputs.items()],
+        arrays=outputs,
         files={} if output is None else save_arrays(outputs, output, keep=keep),
-        instruction_set=session.instruction_set,
+        instruction_set=session.instruction_set if isinstance(session, Session) else None,
         seconds=seconds,
-        rank=session.rank,
+        rank=rank_of(session),
     )
 
 
-def _prepare(
-    path: PathLike, sources: Sequence[str], shapes: Shapes | None, seed: int
-) -> tuple[Inputs, list[str], list[PathLike]]:
-    """The feeds, the names of the outputs, and the files that must not be overwritten."""
-    model = load_whole(path)
-    feeds = make_inputs(model, read_inputs(model, sources), shapes, seed)
-    names = [value.name or "" for value in model.graph.outputs]
-    return feeds, names, [*model_files(path, model), *input_files(sources)]
+def _read(model: ModelSource | Runner) -> tuple[ir.Model, ir.Model | Stages | Runner]:
+    """The whole model, from which inputs are made, and what to run. No file is parsed twice."""
+    if isinstance(model, Runner):
+        return signature_model(model), model
+    if is_staged(model):
+        stages = read_stages(model)
+        stages = dataclasses.replace(stages, models=stages.load())
+        return join_stages(stages), stages
+    whole = load(model)
+    return whole, whole
+
+
+def _as_files(inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike) -> list[str]:
+    if isinstance(inputs, Mapping):
+        return []
+    return [os.fspath(file) for file in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
 
 
 def _summarise(name: str, array: Any) -> ArraySummary:

@@ -25,7 +25,7 @@ from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.splitting import join_stages
 from mhc_graph_ops.passes.widening import NARROW_TYPES
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.inputs import Inputs, Shapes, make_inputs, read_inputs, required_inputs
+from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, make_inputs, read_inputs, required_inputs
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["Comparison", "compare"]
@@ -58,7 +58,7 @@ def compare(
     *,
     against: PathLike | None = None,
     inputs: Mapping[str, np.ndarray] | PathLike | Sequence[PathLike] = (),
-    input_shapes: Shapes | None = None,
+    input_shapes: InputShapes | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     seed: int = 0,

@@ -1,0 +1,19 @@
+"""A model's inputs: read from files where given, and otherwise generated in a state that the model could be in."""
+
+from mhc_graph_ops.runtime.inputs.continuations import continuations
+from mhc_graph_ops.runtime.inputs.files import input_files, read_inputs
+from mhc_graph_ops.runtime.inputs.making import MAX_GENERATED_BYTES, Inputs, make_inputs
+from mhc_graph_ops.runtime.inputs.roles import required_inputs
+from mhc_graph_ops.runtime.inputs.sizes import DEFAULT_LENGTH, InputShapes
+
+__all__ = [
+    "DEFAULT_LENGTH",
+    "MAX_GENERATED_BYTES",
+    "InputShapes",
+    "Inputs",
+    "continuations",
+    "input_files",
+    "make_inputs",
+    "read_inputs",
+    "required_inputs",
+]
