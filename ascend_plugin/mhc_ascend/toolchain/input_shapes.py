@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from mhc_graph_ops.analysis.binding import bind_axes
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.ops.schema import format_shape
 
 __all__ = ["ANY_SIZE", "InputShapes", "format_shapes", "named_range_shape", "resolve_shapes"]
 
@@ -35,11 +35,11 @@ def named_range_shape(text: str) -> tuple[str, list[str]]:
 def resolve_shapes(model: ir.Model, given: InputShapes) -> list[list[str]]:
     """Each input's shape, in order. An axis not given follows a given one of the same name, or takes any size."""
     inputs = {value.name: value for value in model.graph.inputs if not value.is_initializer()}
-    axes: dict[str | None, str] = {}
+    axes: dict[str, str] = {}
     for name, sizes in given.items():
         if name not in inputs:
             raise MhcError(f"The model has no input '{name}'. Its inputs are: {', '.join(map(str, inputs))}.")
-        _bind(inputs[name], sizes, axes)
+        bind_axes(inputs[name], sizes, axes)
     shapes = []
     for value in inputs.values():
         if value.name in given:
@@ -47,22 +47,8 @@ def resolve_shapes(model: ir.Model, given: InputShapes) -> list[list[str]]:
         elif value.shape is None:
             raise MhcError(f"Input '{value.name}' has no declared shape. Give one with --input-shapes.")
         else:
-            shapes.append([str(dim) if isinstance(dim, int) else axes.get(dim.value, ANY_SIZE) for dim in value.shape])
+            shapes.append([str(dim) if isinstance(dim, int) else axes.get(str(dim), ANY_SIZE) for dim in value.shape])
     return shapes
-
-
-def _bind(value: ir.Value, sizes: Sequence[str], axes: dict[str | None, str]) -> None:
-    if value.shape is None:
-        return
-    pairs = list(zip(value.shape, sizes, strict=False))
-    if len(sizes) != len(value.shape) or any(isinstance(dim, int) and str(dim) != size for dim, size in pairs):
-        raise MhcError(
-            f"Input '{value.name}' cannot have shape {format_shape(sizes)}: the model declares "
-            f"{format_shape(list(value.shape))}. Correct --input-shapes."
-        )
-    for dim, size in pairs:
-        if not isinstance(dim, int) and dim.value is not None and axes.setdefault(dim.value, size) != size:
-            raise MhcError(f"Axis '{dim.value}' is given as both {axes[dim.value]} and {size}. Make them equal.")
 
 
 def format_shapes(shapes: Mapping[str, Sequence[object]]) -> str:
