@@ -19,6 +19,7 @@ from rich.cells import cell_len
 __all__ = [
     "as_text",
     "counted",
+    "format_array",
     "format_bytes",
     "print_error",
     "print_json",
@@ -47,6 +48,13 @@ def as_text(value: object) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as "1 site" or "1,200 sites"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_array(element_type: str | None, shape: Sequence[int | str | None] | None) -> str:
+    """Such as "float32[batch,4,128]"."""
+    from mhc_graph_ops.ops.schema import format_shape
+
+    return (element_type or "?") + format_shape(shape)
 
 
 def format_bytes(count: int) -> str:
@@ -78,11 +86,11 @@ def print_error(message: object) -> None:
 
 
 def print_json(report: object) -> None:
-    """Prints a dataclass, or containers of them."""
+    """Prints a dataclass, or containers of them. A field that is left out of its repr is left out here too."""
 
     def plain(value: object) -> object:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.asdict(value)
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
         return str(value)
 
     print(json.dumps(report, indent=2, default=plain))

@@ -13,10 +13,14 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.fusion import Finding, fuse_model
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
-from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, load, save
+from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, model_files, refuse_overwriting, save
+from mhc_graph_ops.io.stages import is_staged
+from mhc_graph_ops.io.text_files import carry_text_folder
+from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions
 from mhc_graph_ops.passes import functions, lowering
 from mhc_graph_ops.passes.experts import require_disk_for_experts
+from mhc_graph_ops.passes.splitting import load_whole
 
 __all__ = ["Census", "ConversionReport", "fuse", "lower"]
 
@@ -37,6 +41,12 @@ class ConversionReport:
     after: Census
     findings: list[Finding]
     seconds: float
+
+    @property
+    def fully_fused(self) -> bool:
+        """Whether the result has mHC nodes, and no site was left alone."""
+        has_nodes = any(op_type in schema.OPERATORS for op_type in self.after.operators)
+        return has_nodes and all(finding.verdict != "left" for finding in self.findings)
 
 
 def fuse(
@@ -86,14 +96,16 @@ def _convert(
     source: ModelSource, target: PathLike, convert: Callable[[ir.Model], list[Finding]], check: bool
 ) -> ConversionReport:
     start = time.perf_counter()
-    model = load(source)
+    model = load_whole(source)
+    if is_staged(source):  # a single file may be replaced in place, but not one stage by the whole model
+        refuse_overwriting([target], model_files(source, model))
     detach_functions(model)
     before = _census(model)
     findings = convert(model)
     after = _census(model)
     functions.attach_functions(model)
     try:
-        save(model, target, check=check)
+        save(model, target, check=check, alongside=lambda: carry_text_folder(source, target))
     except CheckerError as error:
-        raise MhcError(f"{error} If the input has the same fault, correct it there or pass --no-check.") from error
+        raise MhcError(f"{error} If the input has the same fault, correct it there or pass `check=False`.") from error
     return ConversionReport(before, after, findings, time.perf_counter() - start)

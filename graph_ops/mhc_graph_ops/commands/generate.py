@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -11,13 +12,14 @@ from typing import Literal
 
 import numpy as np
 
+from mhc_graph_ops.commands.opening import open_session
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io import ModelSource, PathLike
 from mhc_graph_ops.io.text_files import text_folder
 from mhc_graph_ops.runtime.decoder import Decoder
 from mhc_graph_ops.runtime.generation_config import GenerationConfig
+from mhc_graph_ops.runtime.runner import Runner, broadcast, rank_of
 from mhc_graph_ops.runtime.sampling import Sampling, require_count
-from mhc_graph_ops.runtime.session import Session
 from mhc_graph_ops.runtime.tokenizer import TextStream, Tokenizer
 
 __all__ = ["GenerateReport", "generate"]
@@ -44,7 +46,7 @@ class GenerateReport:
 
 
 def generate(
-    model: PathLike,
+    model: ModelSource | Runner,
     prompt: str,
     *,
     max_new_tokens: int | None = None,
@@ -59,14 +61,14 @@ def generate(
     threads: int | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> GenerateReport:
-    """Continues `prompt`, or answers it if the model has a chat template. `model` is a file or a folder of stages.
+    """Continues `prompt`, or answers it if the model has a chat template. `model` may be an open session.
 
     A setting left at None follows the generation config, which is in the folder `tokenizer`, by default the one that
-    export wrote. `on_text` gets each piece of text as it comes; under torchrun, on rank 0 only.
+    export wrote beside the model's path. `on_text` gets each piece of text as it comes; under torchrun, on rank 0 only.
     """
     if not isinstance(prompt, str):
         raise MhcError(f"The prompt is of type {type(prompt).__name__}. Give one string.")
-    if not Path(model).exists():
+    if isinstance(model, str | os.PathLike) and not Path(model).exists():
         raise MhcError(f"There is no model '{model}'. Name an .onnx file, or a folder of stages.")
     if max_new_tokens is not None:
         require_count("max_new_tokens", max_new_tokens, least=1)
@@ -74,7 +76,7 @@ def generate(
         require_count("seed", seed, least=0)
 
     # All that is quick to get wrong comes before the model, which can take minutes to load.
-    folder = text_folder(model) if tokenizer is None else Path(tokenizer)
+    folder = _own_tokenizer(model) if tokenizer is None else Path(tokenizer)
     vocabulary = Tokenizer(folder)
     config = GenerationConfig(folder)
     sampling = config.sampling(sample, temperature, top_k, top_p, repetition_penalty)
@@ -85,14 +87,15 @@ def generate(
     limit = max_new_tokens or config.max_new_tokens(len(prompt_tokens))
     end_tokens = config.end_tokens or vocabulary.end_tokens
 
-    session = Session(model, threads=threads)
+    session = open_session(model, threads)
+    rank = rank_of(session)
     chooser = _TokenChooser(session, prompt_tokens, sampling, seed)
     stream = TextStream(vocabulary, prompt_tokens)
     pieces: list[str] = []
 
     def emit(piece: str) -> None:
         pieces.append(piece)
-        if piece and on_text is not None and session.rank == 0:
+        if piece and on_text is not None and rank == 0:
             on_text(piece)
 
     for _ in range(limit):
@@ -114,19 +117,25 @@ def generate(
         not_applied=config.not_applied(sampling),
         prefill_tokens_per_second=len(prompt_tokens) / prefill_seconds,
         decode_tokens_per_second=len(decode_seconds) / sum(decode_seconds) if decode_seconds else None,
-        rank=session.rank,
+        rank=rank,
     )
+
+
+def _own_tokenizer(model: ModelSource | Runner) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        raise MhcError("The model has no path, so its tokenizer cannot be found. Name that folder with `tokenizer`.")
+    return text_folder(model)
 
 
 class _TokenChooser:
     """Extends `tokens` by one at a time, and notes the `seconds` that each took."""
 
-    def __init__(self, session: Session, prompt: list[int], sampling: Sampling, seed: int | None) -> None:
+    def __init__(self, session: Runner, prompt: list[int], sampling: Sampling, seed: int | None) -> None:
         self._session = session
         self._decoder = Decoder(session)
         _require_known_tokens(session, prompt)
         self._sampling = sampling
-        self.seed = session.broadcast(secrets.randbits(32) if seed is None else seed)
+        self.seed = broadcast(session, secrets.randbits(32) if seed is None else seed)
         self._random = np.random.default_rng(self.seed)
         self.tokens = list(prompt)
         self.seconds: list[float] = []
@@ -140,13 +149,13 @@ class _TokenChooser:
                 "overflowed: export it in bfloat16 or float32. Otherwise, check its weights."
             )
         # One seed is not enough: on another processor, a probability may round the other way.
-        token = self._session.broadcast(self._sampling.choose(logits, self.tokens, self._random))
+        token = broadcast(self._session, self._sampling.choose(logits, self.tokens, self._random))
         self.tokens.append(token)
         self.seconds.append(time.perf_counter() - start)
         return token
 
 
-def _require_known_tokens(session: Session, prompt: list[int]) -> None:
+def _require_known_tokens(session: Runner, prompt: list[int]) -> None:
     (logits,) = (output for output in session.get_outputs() if output.name == "logits")
     size = logits.shape[-1] if logits.shape else None
     if isinstance(size, int) and max(prompt) >= size:

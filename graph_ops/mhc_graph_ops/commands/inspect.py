@@ -8,9 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.fusion import Finding, fuse_model
+from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.io import ModelSource
 from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.definitions import detach_functions
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes, shape_of, type_of
+from mhc_graph_ops.passes import functions
 from mhc_graph_ops.passes.splitting import load_whole
 
 __all__ = ["Inspection", "NodeSummary", "PortSummary", "inspect"]
@@ -38,6 +41,12 @@ class Inspection:
     nodes: list[NodeSummary]
     findings: list[Finding]  # what `fuse` would report
 
+    @property
+    def fully_fused(self) -> bool:
+        """Whether `fuse` would leave mHC nodes in the model, and no site alone."""
+        has_sites = bool(self.nodes or self.findings)
+        return has_sites and all(finding.verdict != "left" for finding in self.findings)
+
 
 def _summarise_port(port: schema.Port, value: ir.Value | None) -> PortSummary:
     shape = shape_of(value)
@@ -61,7 +70,12 @@ def _summarise_node(node: ir.Node) -> NodeSummary:
     )
 
 
-def inspect(source: ModelSource) -> Inspection:
+@collecting_rarely()
+def inspect(source: ModelSource, *, approximate: bool = False, inline_functions: bool = False) -> Inspection:
+    """Lists the mHC nodes of `source`, and what `fuse` would do with the same options. It writes nothing."""
     model = load_whole(source)
     nodes = list(map(_summarise_node, mhc_nodes(model)))
-    return Inspection(nodes, fuse_model(model))
+    detach_functions(model)
+    if inline_functions:
+        functions.inline_functions(model)
+    return Inspection(nodes, fuse_model(model, approximate=approximate))

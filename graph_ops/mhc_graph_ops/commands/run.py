@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from mhc_graph_ops.io import PathLike, model_files
+from mhc_graph_ops.commands.opening import open_session, signature_model
+from mhc_graph_ops.io import ModelSource, PathLike, load, model_files
+from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import save_arrays
-from mhc_graph_ops.passes.splitting import load_whole
+from mhc_graph_ops.passes.splitting import join_stages
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.inputs import InputShapes, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.runner import Runner, rank_of
 from mhc_graph_ops.runtime.session import Session
 
 __all__ = ["ArraySummary", "RunReport", "run"]
@@ -36,8 +41,9 @@ class RunReport:
     generated: list[str]
     axes: dict[str, int]
     outputs: list[ArraySummary]
+    arrays: dict[str, Any] = dataclasses.field(repr=False, compare=False)  # the outputs themselves
     files: dict[str, Path]  # where each output went
-    instruction_set: str
+    instruction_set: str | None  # None if our CPU kernels did not run it
     seconds: float
     rank: int  # under torchrun, only rank 0 has the outputs
 
@@ -46,7 +52,7 @@ def run(
     model: ModelSource | Runner,
     *,
     inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike = (),
-    input_shapes: Shapes | None = None,
+    input_shapes: InputShapes | None = None,
     output: PathLike | None = None,
     save_inputs: PathLike | None = None,
     seed: int = 0,
@@ -61,10 +67,10 @@ def run(
     whole, runnable = _read(model)
     files = _as_files(inputs)
     given = inputs if isinstance(inputs, Mapping) else read_inputs(whole, files)
-    feeds = make_inputs(whole, given, input_shapes, seed)
     names = [value.name or "" for value in whole.graph.outputs]
     keep = [*model_files(model, whole), *input_files(files)]
     session = open_session(runnable, threads)
+    feeds = make_inputs(whole, given, input_shapes, seed, session)
     del whole, runnable  # the session has its own copy of the weights
     if rank_of(session) != 0:
         names = []
@@ -108,9 +114,10 @@ def _as_files(inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike) 
     return [os.fspath(file) for file in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
 
 
-def _summarise(name: str, array: Any) -> ArraySummary:
+def _summarise(name: str, array: object) -> ArraySummary:
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:
         return ArraySummary(name, "not numeric")
     finite = array[np.isfinite(array)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+    low = float(finite.min()) if finite.size else None
+    high = float(finite.max()) if finite.size else None
     return ArraySummary(name, array.dtype.name, list(array.shape), low, high, array.size - finite.size)

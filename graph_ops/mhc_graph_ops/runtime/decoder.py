@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 from numpy.typing import ArrayLike
 
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops.schema import format_shape
-from mhc_graph_ops.runtime.session import Session
+from mhc_graph_ops.runtime.fixed_length import FixedLength
+from mhc_graph_ops.runtime.runner import ArgumentInfo, Runner, rank_of
 
-__all__ = ["DEFAULT_CHUNK_SIZE", "KEEP_INPUT", "Decoder", "empty_cache"]
+__all__ = ["DEFAULT_CHUNK_SIZE", "KEEP_INPUT", "PADDING_ANYWHERE", "Decoder", "empty_cache"]
 
 DEFAULT_CHUNK_SIZE = 256
 KEEP_INPUT = "logits_to_keep"
+PADDING_ANYWHERE = ("mhc.padding", "anywhere")  # the metadata entry of a model that skips padding wherever it lies
 
 _PAST = "past_key_values."
 _PRESENT = "present."
@@ -25,30 +29,42 @@ _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _PAST_AXIS = 2
 
 
+@runtime_checkable
+class _KeepsOutputsOnDevice(Protocol):
+    """What an NPU's session adds: outputs that can be fed back without a trip through the host's memory."""
+
+    def run_on_device(self, output_names: Sequence[str] | None, feeds: Mapping[str, ArrayLike]) -> list[ArrayLike]: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class _Past:
     """What the model has taken in. It is never changed, so a step that fails halfway loses nothing."""
 
     mask: np.ndarray
-    cache: dict[str, np.ndarray]
+    cache: Mapping[str, ArrayLike]
 
 
 class Decoder:
     """Runs a model from `mhc-onnx export` over a batch of texts, any number of tokens at a time.
 
     The model sees at most `chunk_size` new tokens a row at once. A call that fails changes nothing.
+    A model whose caches have a fixed size has a chunk size of its own, and holds at most `max_length` tokens.
     """
 
-    def __init__(self, session: Session, batch_size: int = 1, *, chunk_size: int = DEFAULT_CHUNK_SIZE) -> None:
+    def __init__(self, session: Runner, batch_size: int = 1, *, chunk_size: int = DEFAULT_CHUNK_SIZE) -> None:
         for name, size in (("batch_size", batch_size), ("chunk_size", chunk_size)):
             if not isinstance(size, int | np.integer) or size < 1:
                 raise MhcError(f"{name} is {size!r}; it must be a whole number from 1 up.")
         states = [value for value in session.get_inputs() if value.name.startswith(_PAST)]
         _require_language_model(session, states)
-        self._session = session
+        metadata = session.get_modelmeta().custom_metadata_map
+        self._fixed = FixedLength.read(metadata)
+        if self._fixed is not None:
+            _require_batch_size(session, batch_size)
+        self._run_session = session.run_on_device if isinstance(session, _KeepsOutputsOnDevice) else session.run
         self._chunk_size = chunk_size
         self._takes_keep = any(value.name == KEEP_INPUT for value in session.get_overridable_initializers())
-        self._takes_gaps = session.get_modelmeta().custom_metadata_map.get("mhc.padding") == "anywhere"
+        self._takes_gaps = PADDING_ANYWHERE in metadata.items()
         self._has_plain_cache = _are_keys_and_values(states)
         self._past = _Past(np.zeros((batch_size, 0), np.int64), empty_cache(session, batch_size))
         # By row: the logits after its last real token, for when its next tokens are all padding.
@@ -58,6 +74,11 @@ class Decoder:
     def length(self) -> int:
         """How many tokens each row has taken in, padding included."""
         return self._past.mask.shape[1]
+
+    @property
+    def max_length(self) -> int | None:
+        """The `length` at which the model is full, or None if its caches grow."""
+        return None if self._fixed is None else self._fixed.max_length
 
     def step(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> np.ndarray:
         """The logits [B,S,vocabulary] for the new tokens [B,S]. `attention_mask`, like them, is 0 for padding."""
@@ -93,8 +114,21 @@ class Decoder:
         return np.stack([latest[row] for row in range(len(ids))])
 
     def _chunks(self, ids: np.ndarray) -> list[slice]:
+        """A model of fixed length takes whole chunks or single tokens. With chunks of 4, it runs 10 tokens:
+
+        1. at the start of a text as 2, 4, 4, since the first two can be padded on the left at no cost;
+        2. later as 4, 4, 1, 1, since padding would use up columns of the mask.
+        """
         length = ids.shape[1]
-        return [slice(start, min(start + self._chunk_size, length)) for start in range(0, length, self._chunk_size)]
+        size = self._chunk_size if self._fixed is None else self._fixed.chunk_size
+        rest = length % size
+        if self._fixed is None:
+            starts = list(range(0, length, size))
+        elif self.length == 0:
+            starts = sorted({0, *range(rest, length, size)})
+        else:
+            starts = [*range(0, length - rest, size), *range(length - rest, length)]
+        return [slice(start, stop) for start, stop in itertools.pairwise([*starts, length])]
 
     def _checked(self, input_ids: ArrayLike, attention_mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
         try:
@@ -113,6 +147,11 @@ class Decoder:
         if not np.isin(mask, (0, 1)).all():
             raise MhcError("attention_mask holds something other than 0 and 1. Give 1 for a token and 0 for padding.")
         mask = mask.astype(np.int64)
+        if self.max_length is not None and self.length + ids.shape[1] > self.max_length:
+            raise MhcError(
+                f"The cache is full: it holds {self.max_length} tokens, padding included, and the text would have "
+                f"{self.length + ids.shape[1]}. Shorten the text, or compile the model for a larger maximum length."
+            )
         if not self._takes_gaps and not self._has_plain_cache and _has_gap(self._past.mask, mask):
             raise MhcError(
                 "Padding lies between a row's tokens, and this model's sliding window or recurrent state would take "
@@ -133,15 +172,21 @@ class Decoder:
 
     def _run(self, past: _Past, ids: np.ndarray, new_mask: np.ndarray, keep: int) -> tuple[np.ndarray, _Past]:
         mask = np.concatenate([past.mask, new_mask], 1)
-        positions = np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :]
-        feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **past.cache}
+        count = ids.shape[1]
+        fed_mask = mask
+        if self._fixed is not None:
+            fed_mask = self._fixed.padded_mask(mask)
+            width = 1 if count == 1 else self._fixed.chunk_size
+            ids = np.pad(ids, [(0, 0), (width - count, 0)])
+        positions = np.maximum(fed_mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :]
+        feeds = {"input_ids": ids, "attention_mask": fed_mask, "position_ids": positions, **past.cache}
         if keep and self._takes_keep:
             feeds[KEEP_INPUT] = np.array([keep], np.int64)
-        logits, *states = self._session.run(["logits", *map(_present_name, past.cache)], feeds)
-        return logits, _Past(mask, dict(zip(past.cache, states, strict=True)))
+        logits, *states = self._run_session(["logits", *map(_present_name, past.cache)], feeds)
+        return np.asarray(logits)[:, -count:], _Past(mask, dict(zip(past.cache, states, strict=True)))
 
 
-def _require_language_model(session: Session, states: list[ort.NodeArg]) -> None:
+def _require_language_model(session: Runner, states: list[ArgumentInfo]) -> None:
     inputs = {value.name for value in session.get_inputs()}
     outputs = {value.name for value in session.get_outputs()}
     if "input_streams" in inputs or "output_streams" in outputs:
@@ -153,7 +198,7 @@ def _require_language_model(session: Session, states: list[ort.NodeArg]) -> None
     problems = [f"no input {name}" for name in _TOKEN_INPUTS if name not in inputs]
     problems += [f"no output {name}" for name in needed_outputs if name not in outputs]
     # A later rank may hold a stage without attention, and so no cache.
-    if not states and session.rank == 0:
+    if not states and rank_of(session) == 0:
         problems.append("no cache")
     if problems:
         raise MhcError(
@@ -162,11 +207,17 @@ def _require_language_model(session: Session, states: list[ort.NodeArg]) -> None
         )
 
 
+def _require_batch_size(session: Runner, batch_size: int) -> None:
+    rows = next(value.shape[0] for value in session.get_inputs() if value.name == "input_ids")
+    if rows != batch_size:
+        raise MhcError(f"batch_size is {batch_size}, and the model was fixed for a batch of {rows}. Make them equal.")
+
+
 def _present_name(past_name: str) -> str:
     return _PRESENT + past_name.removeprefix(_PAST)
 
 
-def empty_cache(session: Session, batch_size: int) -> dict[str, np.ndarray]:
+def empty_cache(session: Runner, batch_size: int) -> dict[str, np.ndarray]:
     """Zeros for each of the model's states, with no entries along any axis that grows."""
     cache = {}
     for state in session.get_inputs():
@@ -177,7 +228,7 @@ def empty_cache(session: Session, batch_size: int) -> dict[str, np.ndarray]:
     return cache
 
 
-def _are_keys_and_values(states: list[ort.NodeArg]) -> bool:
+def _are_keys_and_values(states: list[ArgumentInfo]) -> bool:
     """Whether the cache is a key and a value for every past token, and nothing else."""
     kinds = {state.name.rpartition(".")[2] for state in states}
     all_grow = all(len(state.shape) == 4 and not isinstance(state.shape[_PAST_AXIS], int) for state in states)
@@ -200,5 +251,5 @@ def _padding_first(past: _Past) -> _Past:
     """A key carries its position with it, so it may change slots."""
     order = np.argsort(past.mask, axis=1, kind="stable")
     slots = order[:, None, :, None]
-    cache = {name: np.take_along_axis(state, slots, _PAST_AXIS) for name, state in past.cache.items()}
+    cache = {name: np.take_along_axis(np.asarray(state), slots, _PAST_AXIS) for name, state in past.cache.items()}
     return _Past(np.take_along_axis(past.mask, order, 1), cache)
