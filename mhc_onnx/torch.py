@@ -7,7 +7,7 @@ from mhc_exporters.extras import require
 
 require("torch")
 
-from mhc_exporters.checkpoint.report import CheckFailedError, ExportReport
+from mhc_exporters.checkpoint.report import Check, CheckFailedError, ExportReport
 from mhc_exporters.export.exporting import export
 from mhc_exporters.ops.functional import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from mhc_exporters.ops.hyper_connection import HyperConnection
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Without export_checkpoint, so that `import *` does not need transformers.
 __all__ = [
+    "Check",
     "CheckFailedError",
     "ExportReport",
     "HyperConnection",

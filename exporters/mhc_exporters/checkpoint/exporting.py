@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+import transformers
+
+from mhc_exporters.checkpoint.in_memory import saved_checkpoint
 from mhc_exporters.checkpoint.layerwise.exporting import Layers, export_layerwise, outline_of
 from mhc_exporters.checkpoint.report import ExportReport
 from mhc_exporters.checkpoint.source import open_checkpoint
@@ -14,12 +20,13 @@ from mhc_exporters.export.log_filters import quiet
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import refuse_overwriting
 from mhc_graph_ops.io.saving import require_writable
+from mhc_graph_ops.runtime.session import MAX_THREADS
 
 __all__ = ["export_checkpoint"]
 
 
 def export_checkpoint(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | transformers.PreTrainedModel,
     path: str | os.PathLike[str],
     *,
     dtype: str | None = None,
@@ -27,8 +34,9 @@ def export_checkpoint(
     trust_remote_code: bool = False,
     check: bool = True,
     check_memory: bool = True,
+    threads: int | None = None,
 ) -> ExportReport:
-    """Writes the causal language model in the folder or hub repository `source` to `path`.
+    """Writes the causal language model `source` to `path`. It is a folder, a hub id or a model in memory.
 
     Args:
         dtype: "float32", "float16" or "bfloat16". The default is the checkpoint's own.
@@ -36,11 +44,15 @@ def export_checkpoint(
         trust_remote_code: runs Python that comes with the checkpoint.
         check: compares the written model with transformers, and raises CheckFailedError if they differ.
         check_memory: refuses a model that has to be loaded whole and seems too large for that.
+        threads: how many CPU threads PyTorch and the check may use. The default is PyTorch's own setting.
     """
     require_writable(path)
     target = Path(path)
-    with quiet():
-        checkpoint = open_checkpoint(os.fspath(source), dtype, trust_remote_code)
+    with quiet(), _torch_threads(threads), contextlib.ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            checkpoint = open_checkpoint(os.fspath(source), dtype, trust_remote_code)
+        else:
+            checkpoint = stack.enter_context(saved_checkpoint(source, target, dtype))
         _check_target(checkpoint.source, target)
         outline = outline_of(checkpoint, layers)
         if outline is not None:
@@ -54,6 +66,19 @@ def export_checkpoint(
             )
         keep_text_files(checkpoint, target)
     return report
+
+
+@contextlib.contextmanager
+def _torch_threads(threads: int | None) -> Iterator[None]:
+    """The checks open their sessions with as many threads as PyTorch has."""
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise MhcError(f"`threads` is {threads}; it must be from 1 to {MAX_THREADS}.")
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(threads or earlier)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
 
 
 def _check_target(source: str, path: Path) -> None:

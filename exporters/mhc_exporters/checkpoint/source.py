@@ -99,7 +99,7 @@ def _read_config(source: str, trust_remote_code: bool) -> Any:
     if model_type not in transformers.CONFIG_MAPPING and "auto_map" in settings and not trust_remote_code:
         raise MhcError(
             f"'{source}' is a {model_type} model, which needs the Python code that comes with it. "
-            "Read that code, then let it run with trust_remote_code (--trust-remote-code on the command line)."
+            "Read that code, then let it run with `trust_remote_code=True`."
         )
     if model_type in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
         for owner in (settings, settings.get("text_config") or {}):

@@ -144,7 +144,7 @@ class _Checker:
 
     def _observe(self, section: Section, seed: int) -> list[Observed]:
         """Takes every text through the section."""
-        session = Session(section.model, low_memory=True)
+        session = Session(section.model, threads=torch.get_num_threads(), low_memory=True)
         results = []
         for run in self._runs:
             streams = run.streams
@@ -163,7 +163,7 @@ class _Checker:
     def _run_head(self, streams: np.ndarray) -> list[np.ndarray]:
         """All the logits, and then the last ones alone."""
         section = self._sections.head()
-        session = Session(section.model, low_memory=True)
+        session = Session(section.model, threads=torch.get_num_threads(), low_memory=True)
         names = [section.watched["logits"]]
         feeds = {str(section.streams): streams}
         return [session.run(names, feeds | keep)[0].copy() for keep in ({}, {KEEP_INPUT: np.ones(1, np.int64)})]

@@ -47,7 +47,7 @@ class GraphRun:
         self.weights: dict[str, Tensor] = {}
         values = ir.convenience.create_value_mapping(graph)
         graph.outputs.extend(values[name] for name in (*self._inner, *self._weight_names))
-        self._session = Session(model)
+        self._session = Session(model, threads=torch.get_num_threads())
 
     def rows(self, text: Text) -> Iterator[Row]:
         steps = list(self._steps(text))
