@@ -12,7 +12,7 @@ import pytest
 
 import mhc_onnx
 from mhc_graph_ops.io import load, save
-from mhc_graph_ops.io.loading import data_files
+from mhc_graph_ops.io.origin import data_files
 from mhc_graph_ops.ops import schema
 from support.cli import mhc_onnx_command
 from support.operators import chain_model, one_node_model, random_inputs

@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 import mhc_onnx
+from mhc_graph_ops.io import placing
 from mhc_graph_ops.io import stage_saving
 from mhc_onnx import Decoder, MhcError, Session
 from support.cli import mhc_onnx_command
@@ -186,10 +187,11 @@ def test_an_interruption_leaves_the_earlier_split(here, monkeypatch):
 
 def test_a_failed_last_rename_brings_the_earlier_split_back(here, monkeypatch):
     def rename(path, target, rename=Path.rename):
-        if path.name == "new":
+        if path.name == "stages" and path.parent.name.startswith("."):
             raise OSError(5, "Input/output error")
         return rename(path, target)
 
+    monkeypatch.setattr(placing, "_exchange", lambda *folders: False)  # as on NFS
     monkeypatch.setattr(Path, "rename", rename)
     assert_refused("Input/output error", "split", "model.onnx", "stages", "--stages", 2)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import functools
 import os
 from pathlib import Path
 
@@ -12,22 +10,23 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.graph.traversal import all_tensors
-from mhc_graph_ops.io.protos import densify, has_sparse_tensors, locations
+from mhc_graph_ops.io.copying import editable_copy
+from mhc_graph_ops.io.origin import note_origin, require_unchanged, stamp
+from mhc_graph_ops.io.protos import external_tensors, locations
+from mhc_graph_ops.io.serializing import from_proto
 from mhc_graph_ops.io.structure import check_structure, has_only_valid_text
+from mhc_graph_ops.io.training import remember_training_info
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
 
-__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "data_files", "load", "was_loaded_from"]
+__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "load"]
 
 PathLike = str | os.PathLike[str]
-ModelSource = PathLike | bytes | onnx.ModelProto
+ModelSource = PathLike | bytes | onnx.ModelProto | ir.Model
 
 MAX_PROTO_BYTES = 2**31 - 1
 MANIFEST = "stages.json"  # in a folder of stages
 
-_LOADED_FROM = "mhc.data_files"
-_OWN_FILE = "mhc.file"
 _EXPORT_IT = "Export the model to ONNX first, with `mhc-onnx export` or `mhc_onnx.torch.export`."
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -38,9 +37,14 @@ _OTHER_FORMATS = {
 
 
 def load(source: ModelSource) -> ir.Model:
-    """Reads a path, serialised bytes or a proto. The result is sorted, and its mHC nodes follow their schema."""
+    """Reads a path, bytes or a model in memory. The result is a sorted copy whose mHC nodes follow their schema."""
+    if isinstance(source, ir.Model):
+        return _checked(editable_copy(source), "The model")
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise MhcError(f"The model is a {type(source).__name__}. Give a path, serialised bytes or an ONNX model.")
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
     name = "The model" if path is None else f"'{path}'"
+    own_stamp = stamp([] if path is None else [path])
     if isinstance(source, onnx.ModelProto):
         proto = source
     else:
@@ -49,53 +53,30 @@ def load(source: ModelSource) -> ir.Model:
         raise MhcError(f"{name} is cut off or is not an ONNX model. Download or export it again.")
     if not has_only_valid_text(proto):
         raise MhcError(f"{name} is damaged: it has a name that is not UTF-8. Download or export it again.")
-    # onnx-ir takes an absolute location as it is. Its own rule would refuse the hub's cache, and hard links.
-    find = functools.cache(_real_data_file)
-    for weight, entry in locations(proto):
-        try:
-            entry.value = str(find(entry.value, path))
-        except MhcError as error:
-            raise MhcError(f"Weight '{weight}' is stored in '{entry.value}', {error}") from None
+    data = stamp(_locate_weights(proto, path))
+    if data:
+        require_unchanged(own_stamp)  # or else these could be the data files of the model that replaced it
     try:
-        if has_sparse_tensors(proto):
-            proto = copy.deepcopy(proto)  # it may be the caller's
-            densify(proto)
-        model = ir.serde.deserialize_model(proto)
-        _type_function_inputs(model, proto)
+        for tensor in external_tensors(proto):
+            _check_extent(tensor)
+        model = from_proto(proto)
+    except MhcError:
+        raise
     except (ir.serde.SerdeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise MhcError(f"{name} is malformed: {first_line(_root_cause(error))}. Export it again.") from error
+    _checked(model, name)
+    remember_training_info(model, proto)
+    note_origin(model, path, data)
+    return model
+
+
+def _checked(model: ir.Model, name: str) -> ir.Model:
     for imports in _opset_imports(model):
         if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
             imports.setdefault("", imports.pop("ai.onnx"))
     check_structure(model, name)
     _check_operators(model, name)
-    for tensor in all_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            _check_extent(tensor)
-    model.meta[_LOADED_FROM] = data_files(model)
-    model.meta[_OWN_FILE] = None if path is None else path.resolve()
     return model
-
-
-def data_files(model: ir.Model) -> set[Path]:
-    """The files that hold the model's weights, or held them when it was loaded."""
-    paths = {tensor.path for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}
-    return {Path(path).resolve() for path in paths} | model.meta.get(_LOADED_FROM, set())
-
-
-def was_loaded_from(model: ir.Model, path: Path) -> bool:
-    return model.meta.get(_OWN_FILE) == path.resolve()
-
-
-def _type_function_inputs(model: ir.Model, proto: onnx.ModelProto) -> None:
-    """onnx-ir drops the value_info of a function's inputs."""
-    for function in proto.functions:
-        inputs = {
-            value.name: value for value in model.functions[function.domain, function.name, function.overload].inputs
-        }
-        for info in function.value_info:
-            if info.name in inputs:
-                ir.serde.deserialize_value_info_proto(info, inputs[info.name])
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -152,6 +133,22 @@ def _check_operators(model: ir.Model, name: str) -> None:
         check_node(node)
 
 
+def _locate_weights(proto: onnx.ModelProto, path: Path | None) -> set[Path]:
+    """Makes each location absolute, and returns them.
+
+    onnx-ir takes an absolute location as it is. Its own rule would refuse the hub's cache, and hard links.
+    """
+    files: dict[str, Path] = {}
+    for weight, entry in locations(proto):
+        try:
+            if entry.value not in files:
+                files[entry.value] = _real_data_file(entry.value, path)
+        except MhcError as error:
+            raise MhcError(f"Weight '{weight}' is stored in '{entry.value}', {error}") from None
+        entry.value = str(files[entry.value])
+    return set(files.values())
+
+
 def _real_data_file(location: str, model_path: Path | None) -> Path:
     """Follows onnxruntime's rule: the file lies in the model's folder, or in that of the file that the model links to.
 
@@ -169,7 +166,9 @@ def _real_data_file(location: str, model_path: Path | None) -> Path:
     return file
 
 
-def _check_extent(tensor: ir.ExternalTensor) -> None:
+def _check_extent(proto: onnx.TensorProto) -> None:
+    tensor = ir.serde.deserialize_tensor(proto)
+    assert isinstance(tensor, ir.ExternalTensor)
     file = Path(tensor.location)
     where = f"Weight '{tensor.name}' is stored in '{file.name}'"
     offset = tensor.offset or 0

@@ -9,11 +9,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io.loading import PathLike, data_files
+from mhc_graph_ops.io.loading import PathLike
 from mhc_graph_ops.io.neighbours import data_files_near
+from mhc_graph_ops.io.origin import data_files
 from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages
 
 __all__ = ["model_files", "refuse_overwriting"]
+
+_REMEDY = "Name another output."
 
 
 def model_files(source: object, model: ir.Model) -> list[Path]:
@@ -36,13 +39,13 @@ def refuse_overwriting(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) 
     for output in existing:
         for file in needed:
             if _is_or_holds(output, file):
-                raise MhcError(f"Writing '{output}' would overwrite the input '{file}'. Name another output.")
+                raise MhcError(f"Cannot write '{output}': that would overwrite the input '{file}'. {_REMEDY}")
     # The search reads other models, which replacing an earlier .onnx file is too common to pay for.
     suspects = [output for output in existing if output.suffix != ".onnx"]
     for file, model in data_files_near(output.parent for output in suspects).items():
         for output in suspects:
             if _is_or_holds(output, file) and not _is_or_holds(output, model):
-                raise MhcError(f"Writing '{output}' would overwrite the weights of '{model}'. Name another output.")
+                raise MhcError(f"Cannot write '{output}': that would overwrite the weights of '{model}'. {_REMEDY}")
 
 
 def _is_or_holds(output: Path, file: Path) -> bool:

@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import itertools
-import mmap
 import operator
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import onnx
 
-from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.io.loading import MAX_PROTO_BYTES, data_files, load
+from mhc_graph_ops.io.neighbours import data_files_named_by, data_files_near
 from mhc_graph_ops.io.protos import locations
 
-__all__ = ["move", "put_in_place", "unused_data_name"]
+__all__ = ["move", "move_folder", "put_in_place", "unused_data_name"]
+
+# For renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
-def put_in_place(staged: Path, data_name: str | None, target: Path, spared: Collection[Path] = ()) -> None:
+def put_in_place(
+    staged: Path,
+    data_name: str | None,
+    target: Path,
+    spared: Collection[Path] = (),
+    alongside: Callable[[], None] | None = None,
+) -> None:
     """Moves the model `staged`, and the data file beside it, to `target`.
 
     The data file gets an unused name and the .onnx moves last, so no model ever points at other weights than its own.
     The earlier model's data is then deleted, unless it is among `spared` or another model may use it.
+    `alongside` is called once the model is there, while other writers still wait.
     """
     with _one_at_a_time(target.parent):
-        earlier = _data_files_of(target)
+        earlier = data_files_named_by(target)
+        is_link = target.is_symlink()
         if data_name is not None and staged.with_name(data_name).exists():
             data = staged.with_name(data_name)
             name = unused_data_name(target)
@@ -39,11 +50,11 @@ def put_in_place(staged: Path, data_name: str | None, target: Path, spared: Coll
             move(data, target.with_name(name))
         _restrict_like(staged, [target])
         move(staged, target)
-        for file in earlier.difference(spared):
-            is_its_own = file.name.startswith(target.name) and file.parent == target.parent.resolve()
+        if not is_link:  # only the link was replaced, and the model that it led to keeps its data
             with contextlib.suppress(OSError):  # the model is written; a leftover file is only waste
-                if is_its_own and not _may_be_used(file):
-                    file.unlink()
+                _delete_unused(earlier.difference(spared), target)
+        if alongside is not None:
+            alongside()
 
 
 def unused_data_name(target: Path) -> str:
@@ -58,6 +69,30 @@ def move(source: Path, target: Path) -> None:
     source.replace(target)
     with _opened(target.parent) as descriptor:
         os.fsync(descriptor)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """Puts the folder `source` in `target`'s place. An earlier one ends up in `source`'s parent."""
+    with _one_at_a_time(target.parent):
+        if not target.exists():
+            source.rename(target)
+            return
+        _restrict_like(source, [target])
+        if _exchange(source, target):
+            return
+        earlier = source.with_name(f"{source.name}.earlier")
+        try:
+            target.rename(earlier)
+            source.rename(target)
+        finally:
+            if earlier.exists() and source.exists():
+                earlier.rename(target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, so that no kill finds neither in place. NFS, for one, cannot do that."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 @contextlib.contextmanager
@@ -78,16 +113,6 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         yield
 
 
-def _data_files_of(path: Path) -> set[Path]:
-    """A link is replaced, and the model that it leads to keeps its data."""
-    if path.is_symlink():
-        return set()
-    try:
-        return data_files(load(path))
-    except MhcError:
-        return set()
-
-
 def _restrict_like(file: Path, earlier: list[Path]) -> None:
     """Gives `file` only the permissions that all of the earlier files had."""
     modes = [stat.S_IMODE(path.stat().st_mode) for path in earlier if path.exists()]
@@ -103,22 +128,12 @@ def _point_at(path: Path, data_name: str) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _may_be_used(data_file: Path) -> bool:
-    """By a link or a model of any name beside it, such as a backup, or by an .onnx file in a folder above."""
-    beside = [file for file in data_file.parent.iterdir() if file != data_file]
-    if any(file.is_symlink() and Path(os.path.realpath(file)) == data_file for file in beside):
-        return True
-    if any(_is_model_with(file, data_file.name) for file in beside):
-        return True
-    above = data_file.parent.parents
-    return any(
-        _is_model_with(file, data_file.relative_to(folder)) for folder in above for file in folder.glob("*.onnx")
-    )
-
-
-def _is_model_with(file: Path, location: str | Path) -> bool:
-    if not file.is_file() or not 0 < file.stat().st_size <= MAX_PROTO_BYTES:
-        return False
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        starts_with_ir_version = content[0] == 0x08
-        return starts_with_ir_version and content.find(os.fsencode(location)) >= 0
+def _delete_unused(files: set[Path], target: Path) -> None:
+    """Deletes those of `files` that are named after `target`, unless a model nearby or a link beside it uses them."""
+    folder = target.parent.resolve()
+    own = {file for file in files if file.parent == folder and file.name.startswith(target.name)}
+    if not own:
+        return
+    linked = {Path(os.path.realpath(file)) for file in folder.iterdir() if file.is_symlink()}
+    for file in own.difference(linked, data_files_near([folder]), [folder / target.name]):
+        file.unlink(missing_ok=True)

@@ -1,72 +1,66 @@
-"""The few edits that are made to a ModelProto itself, since onnx-ir cannot make them."""
+"""Walking a ModelProto, which holds more than onnx-ir shows: training graphs, sparse tensors and map types."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
-__all__ = ["densify", "has_sparse_tensors", "locations"]
+__all__ = ["attributes_in", "bodies", "external_tensors", "locations", "tensors", "types"]
 
-_MOST_DENSE_BYTES = 2**31 - 1
+Body = onnx.GraphProto | onnx.FunctionProto
 
 
-def _bodies(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+def bodies(model: onnx.ModelProto) -> Iterator[Body]:
+    """Every graph and function, however deeply nested."""
+    pending: list[Body] = [model.graph, *model.functions]
+    pending += [graph for info in model.training_info for graph in (info.initialization, info.algorithm)]
     while pending:
         body = pending.pop()
         yield body
-        for attribute in _attributes(body):
+        for attribute in attributes_in(body):
             pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _attributes(body: onnx.GraphProto | onnx.FunctionProto) -> Iterable[onnx.AttributeProto]:
-    return (attribute for node in body.node for attribute in node.attribute)
+def attributes_in(body: Body) -> Iterator[onnx.AttributeProto]:
+    """Those of its nodes, and the defaults of a function's own."""
+    yield from (attribute for node in body.node for attribute in node.attribute)
+    if isinstance(body, onnx.FunctionProto):
+        yield from body.attribute_proto
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for body in bodies(model):
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            for sparse in body.sparse_initializer:
+                yield from (sparse.values, sparse.indices)
+        for attribute in attributes_in(body):
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (tensor for tensor in tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
 def locations(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.StringStringEntryProto]]:
     """For each external tensor, its name and the entry that names its file."""
-    for body in _bodies(model):
-        tensors = list(getattr(body, "initializer", ()))
-        for attribute in (*_attributes(body), *getattr(body, "attribute_proto", ())):
-            tensors += [attribute.t] if attribute.HasField("t") else attribute.tensors
-        for tensor in tensors:
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                yield from ((tensor.name, entry) for entry in tensor.external_data if entry.key == "location")
+    for tensor in external_tensors(model):
+        yield from ((tensor.name, entry) for entry in tensor.external_data if entry.key == "location")
 
 
-def has_sparse_tensors(model: onnx.ModelProto) -> bool:
-    return any(
-        getattr(body, "sparse_initializer", ())
-        or any(attribute.name == "sparse_value" for attribute in _attributes(body))
-        for body in _bodies(model)
-    )
+def types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+    """The innermost type of each declared value and type attribute: for a sequence of maps, the map."""
+    for body in bodies(model):
+        ports = [*body.input, *body.output] if isinstance(body, onnx.GraphProto) else []
+        yield from (_innermost(info.type) for info in (*ports, *body.value_info))
+        for attribute in attributes_in(body):
+            yield from map(_innermost, [attribute.tp] if attribute.HasField("tp") else attribute.type_protos)
 
 
-def densify(model: onnx.ModelProto) -> None:
-    """Makes sparse initializers and constants dense, as onnxruntime does. Raises ValueError on a bad one."""
-    for body in _bodies(model):
-        if isinstance(body, onnx.GraphProto):
-            body.initializer.extend(map(_dense, body.sparse_initializer))
-            del body.sparse_initializer[:]
-        for attribute in _attributes(body):
-            if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
-                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    name = sparse.values.name
-    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
-        raise ValueError(f"the sparse tensor '{name}' is in a data file")
-    values = numpy_helper.to_array(sparse.values)
-    indices = numpy_helper.to_array(sparse.indices)
-    if math.prod(sparse.dims) * values.itemsize > _MOST_DENSE_BYTES:
-        raise ValueError(f"the sparse tensor '{name}' would take over 2 GiB")
-    dense = np.zeros(sparse.dims, values.dtype)
-    # Each index is either a place in the flattened tensor, or a row of coordinates.
-    places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
-    dense.reshape(-1)[places] = values
-    return numpy_helper.from_array(dense, name)
+def _innermost(kind: onnx.TypeProto) -> onnx.TypeProto:
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return kind

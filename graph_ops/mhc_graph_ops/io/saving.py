@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,12 +13,17 @@ import onnx
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.graph.traversal import all_graphs, all_tensors
-from mhc_graph_ops.io.loading import PathLike, data_files, was_loaded_from
+from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, all_tensors
+from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io.norm_forms import protect_epsilons
+from mhc_graph_ops.io.origin import data_files, data_stamps, require_unchanged, was_loaded_from
 from mhc_graph_ops.io.overwriting import refuse_overwriting
 from mhc_graph_ops.io.placing import move, put_in_place, unused_data_name
+from mhc_graph_ops.io.protos import external_tensors
 from mhc_graph_ops.io.scratch import scratch_folder
+from mhc_graph_ops.io.serializing import to_proto
 from mhc_graph_ops.io.streaming import disk_bytes, streamed
+from mhc_graph_ops.io.training import lost_training_values, training_info
 from mhc_graph_ops.progress import progress
 
 __all__ = [
@@ -39,6 +45,8 @@ _MAX_EMBEDDED_BYTES = 3 * 2**29
 MIN_EXTERNAL_BYTES = 1024
 # Lets runtimes map large weights instead of copying them.
 ALIGNMENT = 4096
+
+_logger = logging.getLogger(__name__)
 
 
 class CheckerError(MhcError):
@@ -95,26 +103,53 @@ def save(
     *,
     check: bool = True,
     external_data: bool = False,
+    edit: Callable[[onnx.ModelProto], None] | None = None,
     verify: Callable[[Path], None] | None = None,
+    alongside: Callable[[], None] | None = None,
 ) -> None:
     """Writes `model`, with its weights in a data file if asked to, if any are or were external, or if they are large.
 
-    The finished file must pass `onnx.checker` (unless `check` is off) and `verify` before it takes `path`'s place.
+    `edit` makes last changes that onnx-ir cannot express. The finished file must pass `onnx.checker` (unless `check`
+    is off) and `verify` before it takes `path`'s place. `alongside` then writes what belongs with it, before any other
+    writer gets its turn.
     """
     target = Path(path)
     sources = data_files(model)
     refuse_overwriting([target], sources)
+    training = _training_info_to_keep(model, target)
+    protect_epsilons(model)
     size = sum(tensor.nbytes for tensor in all_tensors(model))
     with writing(target), scratch_beside(path) as folder:
-        require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))
         staged = folder / target.name
         data_name = unused_data_name(target) if external_data or sources or size > _MAX_EMBEDDED_BYTES else None
-        _write(model, staged, data_name, size)
+        try:
+            require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))
+            proto = to_proto(model) if data_name is None else _write_weights(model, folder / data_name, size)
+            proto.training_info.extend(training)
+            _embed_remaining_weights(proto)
+        finally:
+            require_unchanged(data_stamps(model))  # if a read has failed, this is the better explanation
+        if edit is not None:
+            edit(proto)
+        onnx.save(proto, staged, format="protobuf")
+        del proto  # the checker makes its own copy
         if check:
             run_checker(staged, target)
         if verify is not None:
             verify(staged)
-        put_in_place(staged, data_name, target, spared=() if was_loaded_from(model, target) else sources)
+        spared = () if was_loaded_from(model, target) else sources
+        put_in_place(staged, data_name, target, spared, alongside)
+
+
+def _training_info_to_keep(model: ir.Model, target: Path) -> list[onnx.TrainingInfoProto]:
+    lost = lost_training_values(model)
+    if not lost:
+        return training_info(model)
+    cause = f"The model's training_info uses '{lost[0]}', which '{target}' no longer has"
+    if was_loaded_from(model, target):
+        raise MhcError(f"{cause}. Name another output, so that the input keeps its training_info.")
+    _logger.warning("%s, so only the input has the training_info.", cause)
+    return []
 
 
 def require_free_disk(target: Path, needed: int) -> None:
@@ -126,31 +161,46 @@ def require_free_disk(target: Path, needed: int) -> None:
         )
 
 
-def _write(model: ir.Model, path: Path, data_name: str | None, size: int) -> None:
-    with progress("Writing weights", size) as advance, _keeping_holes(model):
-        ir.save(
+def _write_weights(model: ir.Model, data_file: Path, size: int) -> onnx.ModelProto:
+    """Returns the model as a proto that points at `data_file`."""
+    with progress("Writing weights", size) as advance, _restoring_tensors(model):
+        for graph in model.graphs():
+            for value in graph.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = streamed(value.const_value)  # which keeps its holes
+        ir.external_data.unload_from_model(
             model,
-            path,
-            format="protobuf",
-            external_data=data_name,
+            data_file.parent,
+            data_file.name,
             size_threshold_bytes=MIN_EXTERNAL_BYTES,
             convert_attributes=True,
             alignment=ALIGNMENT,
             callback=lambda tensor, _: advance(tensor.nbytes),
         )
+        return to_proto(model)
 
 
 @contextlib.contextmanager
-def _keeping_holes(model: ir.Model) -> Iterator[None]:
-    weights = (value for graph in all_graphs(model) for value in graph.initializers.values())
-    external = {value: value.const_value for value in weights if isinstance(value.const_value, ir.ExternalTensor)}
+def _restoring_tensors(model: ir.Model) -> Iterator[None]:
+    weights = {value: value.const_value for graph in all_graphs(model) for value in graph.initializers.values()}
+    attributes = {node: dict(node.attributes) for node in all_nodes(model)}
     try:
-        for value, tensor in external.items():
-            value.const_value = streamed(tensor)
         yield
     finally:
-        for value, tensor in external.items():
+        for value, tensor in weights.items():
             value.const_value = tensor
+        for node, by_name in attributes.items():
+            node.attributes.update(by_name)
+
+
+def _embed_remaining_weights(proto: onnx.ModelProto) -> None:
+    """onnx-ir does not move the tensors of functions or of training, so these still point at the input's data file."""
+    for tensor in external_tensors(proto):
+        external = ir.serde.deserialize_tensor(tensor)
+        if isinstance(external, ir.ExternalTensor) and Path(external.location).is_absolute():
+            tensor.raw_data = external.tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
 
 
 def run_checker(staged: Path, target: Path) -> None:

@@ -7,19 +7,31 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.io.loading import PathLike
+from mhc_graph_ops.io.loading import ModelSource, PathLike
 from mhc_graph_ops.io.saving import writing
 from mhc_graph_ops.io.scratch import scratch_folder
 
-__all__ = ["read_settings", "read_text", "remove_text_folder", "replacing_text_folder", "text_folder"]
+__all__ = [
+    "carry_text_folder",
+    "copy_text_files",
+    "read_settings",
+    "read_text",
+    "read_text_files",
+    "remove_text_folder",
+    "replacing_text_folder",
+    "text_folder",
+]
 
 # Tells a folder that is as we wrote it from one that its user has made, edited or added to.
 _CHECKSUMS = ".checksums.json"
+# The folder may be a link to the whole checkpoint.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".onnx", ".data")
 
 _logger = logging.getLogger(__name__)
 
@@ -49,6 +61,35 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise MhcError(f"'{path}' does not hold a JSON object. Correct it.")
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def read_text_files(folder: Path) -> dict[Path, bytes]:
+    """By relative path. Links are followed."""
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES)
+    return {file.relative_to(folder): file.read_bytes() for file in files if file.name != _CHECKSUMS}
+
+
+def copy_text_files(source: Path, target: Path) -> None:
+    """Permissions are left behind: a copy from a read-only cache must not be read-only."""
+    for name, content in read_text_files(source).items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).write_bytes(content)
+
+
+def carry_text_folder(source: ModelSource, target: PathLike) -> None:
+    """Gives `target`, which was made from `source`, the same tokenizer, or none if that has none.
+
+    Bytes or a proto do not say where they came from, which may be `target` itself, so its folder stays.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return
+    folders = [text_folder(path) for path in (source, os.path.realpath(source))]
+    original = next(filter(Path.is_dir, folders), None)
+    if original is None:
+        remove_text_folder(target)
+    elif read_text_files(original) != read_text_files(text_folder(target)):
+        with replacing_text_folder(target) as folder:
+            copy_text_files(original, folder)
 
 
 @contextlib.contextmanager

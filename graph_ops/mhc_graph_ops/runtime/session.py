@@ -16,8 +16,10 @@ import onnxruntime as ort
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io import ModelSource, load, save
+from mhc_graph_ops.io.copying import editable_copy
 from mhc_graph_ops.io.protos import locations
 from mhc_graph_ops.io.scratch import scratch_folder
+from mhc_graph_ops.io.serializing import to_proto
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
@@ -170,7 +172,7 @@ def _options(threads: int | None) -> ort.SessionOptions:
 def _open(
     source: ModelSource | ir.Model, options: ort.SessionOptions, low_memory: bool | None, share: float
 ) -> ort.InferenceSession:
-    model = source.clone() if isinstance(source, ir.Model) else load(source)
+    model = editable_copy(source) if isinstance(source, ir.Model) else load(source)
     require_runtime(model, _runtime_version())
     completed = [node for node in mhc_nodes(model) if write_default_attributes(node)]
     edited = widen(model) or completed
@@ -190,7 +192,7 @@ def _open(
 
 def _create_from_memory(model: ir.Model, options: ort.SessionOptions, disabled: list[str]) -> ort.InferenceSession:
     """onnxruntime reads the external weights where they lie."""
-    proto = ir.to_proto(model)
+    proto = to_proto(model)
     entries = [entry for _, entry in locations(proto)]
     if not entries:
         return _create(proto.SerializeToString(), options, disabled)
