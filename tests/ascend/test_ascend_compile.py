@@ -105,7 +105,7 @@ def test_a_model_with_fixed_shapes_needs_none(tmp_path):
     [
         (["--input-shapes", "nope:[1]"], "no input 'nope'"),
         (["--input-shapes", "ids:[1]"], "it must be [b,s]"),
-        (["--input-shapes", "ids:[1,2]", "mask:[2,2]"], "both 1 and 2"),
+        (["--input-shapes", "ids:[1,2]", "mask:[2,2]"], "and 1 in another"),
         (["--input-shapes", "ids:[0,2]"], "1 or more"),
         (["--input-shapes", "ids:[8~1,2]"], "a range such as"),
         (["--atc-args", "--output=elsewhere"], "--output is set by"),
