@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
+from mhc_graph_ops.analysis import Shapes
 from mhc_graph_ops.fusion import Finding, fuse_model
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.io import ModelSource
@@ -70,11 +71,27 @@ def _summarise_node(node: ir.Node) -> NodeSummary:
     )
 
 
+def _with_port_shapes(model: ir.Model) -> ir.Model:
+    """`model`, or a copy with inferred types and shapes on the ports for which the file declares none."""
+    if not _undeclared_ports(model):
+        return model
+    copy = model.clone()
+    shapes = Shapes(copy)
+    for value in _undeclared_ports(copy):
+        shapes.annotate(value)
+    return copy
+
+
+def _undeclared_ports(model: ir.Model) -> list[ir.Value]:
+    ports = (value for node in mhc_nodes(model) for value in (*node.inputs, *node.outputs))
+    return [value for value in ports if value is not None and shape_of(value) is None]
+
+
 @collecting_rarely()
 def inspect(source: ModelSource, *, approximate: bool = False, inline_functions: bool = False) -> Inspection:
     """Lists the mHC nodes of `source`, and what `fuse` would do with the same options. It writes nothing."""
     model = load_whole(source)
-    nodes = list(map(_summarise_node, mhc_nodes(model)))
+    nodes = list(map(_summarise_node, mhc_nodes(_with_port_shapes(model))))
     detach_functions(model)
     if inline_functions:
         functions.inline_functions(model)
