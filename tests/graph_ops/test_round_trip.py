@@ -203,15 +203,15 @@ def test_training_info_is_kept_in_place(tmp_path, command):
     assert onnx.load(tmp_path / "model.onnx").training_info == model.training_info
 
 
-def test_training_info_is_never_left_pointing_at_a_value_that_is_gone(tmp_path, caplog):
+def test_training_info_is_never_left_pointing_at_a_value_that_is_gone(tmp_path):
     path = tmp_path / "model.onnx"
-    mhc_onnx.lower(one_node_model(schema.PRE, random_inputs(schema.PRE)), path)
+    mhc_onnx.lower(one_node_model(schema.PRE_SINKHORN, random_inputs(schema.PRE_SINKHORN)), path)
     model = onnx.load(path)
     add_training(model, next(node for node in model.graph.node if node.op_type == "Sqrt").output[0])
     onnx.save(model, path)
     with pytest.raises(mhc_onnx.MhcError, match="Name another output, so that the input keeps its training_info"):
         mhc_onnx.fuse(path, path)
     assert onnx.load(path) == model
-    mhc_onnx.fuse(path, tmp_path / "out.onnx")
+    result = mhc_onnx_command("fuse", path, tmp_path / "out.onnx")
     assert not onnx.load(tmp_path / "out.onnx").training_info
-    assert "only the input has the training_info" in caplog.text
+    assert "only the input has the training_info" in result.err
