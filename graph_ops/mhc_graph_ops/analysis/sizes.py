@@ -1,21 +1,31 @@
-"""Sizes of axes: plain ints, or sympy expressions for those only known at run time."""
+"""Sizes of axes: plain ints, or sympy expressions for those only known at run time.
+
+An expression is made of three kinds of symbol:
+- `named3` stands for a name in the file, such as "batch".
+- `_d3` stands for a size of which nothing is known, such as the length of NonZero's result.
+- `_b3` stands for the result of broadcasting sizes that may differ. See `broadcasts.py`.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import onnx_ir as ir
 import sympy
 
-__all__ = ["Size", "Symbols", "quotient"]
+__all__ = ["Dim", "Size", "Symbols", "invented_symbols", "is_plain", "quotient", "substitute", "to_dim", "to_size"]
 
-Size = Any
+Size: TypeAlias = int | sympy.Expr  # what we compute with
+Dim: TypeAlias = int | ir.SymbolicDim  # the same, as an ir.Shape holds it
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SUM_OF_PRODUCTS = re.compile(r"([A-Za-z_]\w*|[1-9]\d{0,8})( ?[*+] ?([A-Za-z_]\w*|[1-9]\d{0,8})){0,15}", re.ASCII)
-_OUR_SYMBOL = re.compile(r"\b(?:named|_d)\d+\b")
+_OUR_SYMBOL = re.compile(r"\b(?:named|_d|_b)\d+\b")
+_INVENTED_SYMBOL = re.compile(r"\b_[db]\d+\b")
+_PLAIN_TEXT = re.compile(r"(?!.*\*\*(?!2\b))[\w*+/() -]{1,80}")
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
@@ -24,16 +34,44 @@ def quotient(size: Size, divisor: Size) -> Size | None:
         return None
     if isinstance(size, int) and isinstance(divisor, int):
         return None if size % divisor else size // divisor
-    result = size / divisor
+    result: sympy.Expr = size / divisor
     if result.is_number:
         return int(result) if result.is_integer else None
     return None if sympy.denom(result).free_symbols else result
 
 
+def substitute(size: Size, replacements: Mapping[Size, Size]) -> Size:
+    """Replaces symbols, or products of them, all at once: 4*p*q with p*q as r is 4*r."""
+    if isinstance(size, int) or size in replacements:
+        return replacements.get(size, size)
+    changes = {old: new for old, new in replacements.items() if old != new}
+    result = size.subs(changes, simultaneous=True) if changes else size
+    return int(result) if result.is_Integer else result
+
+
+def is_plain(dim: ir.SymbolicDim) -> bool:
+    """Whether an expression is worth keeping. Min, Max, high powers and long texts cost ever more to simplify."""
+    return _PLAIN_TEXT.fullmatch(dim.value or "") is not None
+
+
+def invented_symbols(size: Size | Dim) -> list[str]:
+    """The symbols in `size` that the file has no name for."""
+    return [] if isinstance(size, int) else _INVENTED_SYMBOL.findall(str(size))
+
+
+def to_size(dim: Dim) -> Size:
+    """Takes a dimension that is written in our symbols, never one straight from a file."""
+    return dim if isinstance(dim, int) else _parse(str(dim.value))
+
+
+def to_dim(size: Size) -> Dim:
+    return size if isinstance(size, int) else ir.SymbolicDim(str(size))
+
+
 @functools.lru_cache(maxsize=4096)
 def _parse(text: str) -> Size:
     symbols = {name: sympy.Symbol(name, integer=True, positive=True) for name in _OUR_SYMBOL.findall(text)}
-    size = sympy.parse_expr(text, symbols)
+    size = symbols[text] if text in symbols else sympy.parse_expr(text, symbols)
     return int(size) if size.is_Integer else size
 
 
@@ -44,7 +82,8 @@ class Symbols:
         self._ours: dict[str, str] = {}
         self._theirs: dict[str, str] = {}
 
-    def adopt(self, dim: int | ir.SymbolicDim) -> int | str | None:
+    def adopt(self, dim: Dim) -> int | str | None:
+        """Turns "past + new" into "named0 + named1", any other text into one symbol, and no name into None."""
         if isinstance(dim, int):
             return dim if dim >= 0 else None
         if not dim.value or dim.value == "?":
@@ -58,16 +97,11 @@ class Symbols:
         self._theirs[ours] = name
         return ours
 
-    @staticmethod
-    def size(dim: int | ir.SymbolicDim) -> Size:
-        """An adopted or inferred dimension as a size."""
-        return dim if isinstance(dim, int) else _parse(str(dim.value))
-
     def forget_names(self, size: Size) -> None:
         for ours in _OUR_SYMBOL.findall(str(size)):
             self._theirs.pop(ours, None)
 
-    def dim(self, size: Size) -> int | str | None:
+    def spell(self, size: Size) -> int | str | None:
         """A size in the file's own names; None if it has a part that the file does not name."""
         if isinstance(size, int):
             return size

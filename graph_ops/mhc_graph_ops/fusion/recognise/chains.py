@@ -115,7 +115,7 @@ def _continues(
     if node.op_type in ("Shape", "Size", "ArgMax", "TopK"):
         return False
     if node.op_type in CONTRACTIONS and len(variables) == 1:
-        shape = facts.shapes.of(node.outputs[0])
+        shape = facts.shapes.assumed(node.outputs[0])
         return shape is not None and all(isinstance(s, int) and s <= layout.MAX_SMALL for s in shape[-1:])
     if len(inside) == len(variables) or node.op_type in VIEWS:
         return True

@@ -58,7 +58,7 @@ def _readings(chain: Chain, facts: Facts) -> Iterator[tuple[Trace, Tensor]]:
     tried = set()
     for root in (root for operand in _projected(chain, facts) for root in _roots(operand, facts)):
         for n in (n for n in counts if 2 <= n <= schema.MAX_STREAMS):
-            for axes in layout.readings(facts.shapes.of(root) or (), n):
+            for axes in layout.readings(facts.shapes.assumed(root) or (), n):
                 if not _could_give(logits, axes, n):
                     continue
                 trace = Trace(facts, _stored_type(root, facts))
@@ -111,7 +111,7 @@ def _roots(value: ir.Value, facts: Facts) -> list[ir.Value]:
         if node.op_type not in _BETWEEN_STREAMS_AND_PROJECTION or not variables or is_sum:
             break
         # The norm's scale is the operand with more axes of size 1.
-        value = min(variables, key=lambda operand: (facts.shapes.of(operand) or ()).count(1))
+        value = min(variables, key=lambda operand: (facts.shapes.assumed(operand) or ()).count(1))
         roots.append(value)
     return roots[::-1]
 

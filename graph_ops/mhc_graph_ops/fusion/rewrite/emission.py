@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.analysis.sizes import Size, quotient
+from mhc_graph_ops.analysis.sizes import Size, quotient, substitute
 from mhc_graph_ops.fusion.findings import NoMatchError, Progress
 from mhc_graph_ops.fusion.recognise.site import Site
 from mhc_graph_ops.fusion.rewrite.draft import Draft
@@ -38,7 +38,7 @@ class Replacement(Draft):
         self.layouts: dict[ir.Value, Axes] = {}
         self.values: dict[ir.Value, ir.Value] = {}
         self._sources: dict[Any, tuple[ir.Value, Axes]] = {v: (v, trace.tensors[v].axes) for v in inputs}
-        self._contested: set[Size] = set()
+        self._token_counts: dict[Size, Size] = {}  # the proved size that each traced one stands for
 
     def build(self) -> None:
         site, operator = self.site, self.site.ports.operator
@@ -57,7 +57,7 @@ class Replacement(Draft):
         for port, value in zip(operator.outputs, self.node.outputs, strict=True):
             axes, dtype = site.ports.axes(port), site.stream_type if port.has_stream_type else ir.DataType.FLOAT
             value.name = self.facts.names.fresh(str(value.name))
-            self.facts.shapes.annotate(value, dtype, layout.shape_of(axes))
+            self.facts.shapes.annotate(value, dtype, self.shape_of(axes))
             self._sources[port], self.layouts[value] = (value, axes), axes
         for old, tensor in site.results.items():
             new = self._tensor(tensor, self._dtype(old))
@@ -71,24 +71,31 @@ class Replacement(Draft):
         """
         x = self.site.inputs[0]
         assert isinstance(x, Tensor)
+        shapes = self.facts.shapes
         streams = {atom.source for cell in x.flat() for term in cell.terms for atom in term if isinstance(atom, Gate)}
         claims: dict[Size, dict[Size, tuple[ir.Value, int]]] = collections.defaultdict(dict)
         for value, axes in self._sources.values():
-            for axis, (traced, own) in enumerate(zip(layout.shape_of(axes), self.facts.shape(value), strict=True)):
-                if not isinstance(traced, int) and (value in streams or own in self.facts.input_sizes):
+            for axis, (traced, own) in enumerate(zip(layout.shape_of(axes), shapes.of(value) or (), strict=True)):
+                if not isinstance(traced, int) and (value in streams or shapes.is_input_size(own)):
                     claims[traced].setdefault(own, (value, axis))
-        self._contested = {traced for traced, places in claims.items() if list(places) != [traced]}
-        for traced in (traced for traced in claims if traced in self._contested):
-            self.facts.shapes.leave_unnamed(traced)
-            joint = self.constant([0], _INT64)
-            for value, axis in claims[traced].values():
-                count = self.add("Shape", [value], _INT64, [1], start=axis, end=axis + 1)
-                joint = self.add("Expand", [joint, count], _INT64, [traced])
-            self._sizes[traced] = self.add("Shape", [joint], _INT64, [1])
+        for traced, places in claims.items():
+            count = shapes.broadcast(places)
+            self._token_counts[traced] = count
+            if count not in places:  # no input is sure to have it, so a vector of that length is made to be measured
+                joint = self.constant([0], _INT64)
+                so_far: Size = 1
+                for own, (value, axis) in places.items():
+                    so_far = shapes.broadcast([so_far, own])
+                    length = self.add("Shape", [value], _INT64, [1], start=axis, end=axis + 1)
+                    joint = self.add("Expand", [joint, length], _INT64, [so_far])
+                self.measurable = [*self.measurable, joint]
+
+    def shape_of(self, axes: Axes) -> tuple[Size, ...]:
+        """The proved shape of a new value with this layout."""
+        return tuple(substitute(size, self._token_counts) for size in layout.shape_of(axes))
 
     def _is_proved(self, value: ir.Value, axes: Axes) -> bool:
-        shape = layout.shape_of(axes)
-        return self.facts.shapes.of(value) == shape and (value in self.layouts or self._contested.isdisjoint(shape))
+        return self.facts.shapes.of(value) == self.shape_of(axes)
 
     def _dtype(self, value: ir.Value) -> ir.DataType:
         dtype = self.facts.shapes.dtype(value)
@@ -97,7 +104,7 @@ class Replacement(Draft):
 
     def _step(self, op_type: str, inputs: Sequence[ir.Value], axes: Axes, **attributes: Any) -> ir.Value:
         dtype = ir.DataType(attributes.get("to", self._dtype(inputs[0])))
-        result = self.add(op_type, inputs, dtype, layout.shape_of(axes), **attributes)
+        result = self.add(op_type, inputs, dtype, self.shape_of(axes), **attributes)
         self.layouts[result] = axes
         return result
 
@@ -122,7 +129,7 @@ class Replacement(Draft):
         ]
         if not parts or any(map(np.any, offsets)):
             offset = self._spread(np.stack(np.broadcast_arrays(*offsets)), axes, dtype)
-            parts.append(offset if parts else self._step("Expand", [offset, self.sizes(layout.shape_of(axes))], axes))
+            parts.append(offset if parts else self._step("Expand", [offset, self.sizes(self.shape_of(axes))], axes))
         total = parts[0]
         for part in parts[1:]:
             total = self._step("Add", [total, part], axes)
@@ -151,7 +158,7 @@ class Replacement(Draft):
             )
         value, axes = self._sources[source]
         if not self._is_proved(value, axes):  # the old nodes would have broadcast it
-            self._sources[source] = self._step("Expand", [value, self.sizes(layout.shape_of(axes))], axes), axes
+            self._sources[source] = self._step("Expand", [value, self.sizes(self.shape_of(axes))], axes), axes
         return self._sources[source]
 
     def _pick(self, atoms: Sequence[Gate], axes: Axes) -> ir.Value:
@@ -201,7 +208,7 @@ class Replacement(Draft):
         return self._reshape(value, target)
 
     def _reshape(self, value: ir.Value, axes: Axes) -> ir.Value:
-        current, shape = self.facts.shape(value), layout.shape_of(axes)
+        current, shape = self.facts.shapes.of(value) or (), self.shape_of(axes)
         if current == shape:
             return value
         target = [

@@ -11,7 +11,6 @@ from mhc_graph_ops.fusion.recognise.site import Site
 from mhc_graph_ops.fusion.rewrite.check import EXACT, worst_error
 from mhc_graph_ops.fusion.rewrite.draft import Draft
 from mhc_graph_ops.fusion.rewrite.emission import Replacement
-from mhc_graph_ops.fusion.symbolic import layout
 from mhc_graph_ops.fusion.symbolic.facts import Facts
 from mhc_graph_ops.graph.editing import is_used, remove_unused, replace_value
 from mhc_graph_ops.passes.opset import raise_opset
@@ -66,7 +65,7 @@ def _release_measured(site: Site, replacement: Replacement) -> None:
         if value.is_graph_output() or not all(n.op_type == "Shape" and facts.is_local(n) for n in measures):
             continue
         for node in measures:
-            _replace_shape(node, layout.shape_of(site.trace.tensors[value].axes), facts, replacement)
+            _replace_shape(node, replacement.shape_of(site.trace.tensors[value].axes), facts, replacement)
 
 
 def _replace_shape(node: ir.Node, shape: tuple[Size, ...], facts: Facts, replacement: Replacement) -> None:

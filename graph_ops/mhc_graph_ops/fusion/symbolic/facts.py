@@ -21,7 +21,6 @@ class Facts:
         self.shapes = Shapes(model)
         self.constants = Constants(model, self.shapes)
         self.names = Names(model)
-        self.input_sizes = {size for value in model.graph.inputs for size in self.shapes.of(value) or ()}
         self._positions: dict[ir.Node | None, tuple[int, int]] = {}
         self._serial = itertools.count(1)
 
@@ -42,7 +41,8 @@ class Facts:
         self._positions.update({node: (self._positions[anchor][0] - 1, next(self._serial)) for node in nodes})
 
     def shape(self, value: ir.Value) -> tuple[Size, ...]:
-        shape = self.shapes.of(value)
+        """The assumed shape, by which sites are recognised. New nodes must go by `shapes.of`, which is proved."""
+        shape = self.shapes.assumed(value)
         if shape is None:
             raise NoMatchError(f"needs the shape of '{value.name}', which the file does not give; add its value_info")
         return shape

@@ -7,16 +7,23 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from mhc_graph_ops.analysis.binding import bind_axes
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.ops.schema import format_shape
 from mhc_graph_ops.runtime.inputs.roles import MASK, TOKEN_INPUTS, tokens_per_entry
 
-__all__ = ["DEFAULT_LENGTH", "InputShapes", "InputSizes"]
+__all__ = ["DEFAULT_LENGTH", "InputShapes", "InputSizes", "takes_shape"]
 
 DEFAULT_BATCH = 1
 DEFAULT_LENGTH = 16
 
 InputShapes = Mapping[str, Sequence[int]]
+
+
+def takes_shape(value: ir.Value, shape: Sequence[int]) -> bool:
+    """Whether `shape` has the input's rank, and its size on each axis that is fixed."""
+    declared = list(shape if value.shape is None else value.shape)
+    fixed = [(dim, size) for dim, size in zip(declared, shape, strict=False) if isinstance(dim, int)]
+    return len(declared) == len(shape) and all(dim == size for dim, size in fixed)
 
 
 class InputSizes:
@@ -29,7 +36,7 @@ class InputSizes:
         self.caches = caches
         self._values = values
         for name in self.shapes:
-            self._bind(name)
+            bind_axes(self._values[name], self.shapes[name], self.axes)
         self._settle([name for name in values if name in TOKEN_INPUTS])
         self.past = self._cached_tokens()
         self._settle(caches)
@@ -41,30 +48,11 @@ class InputSizes:
             raise MhcError(f"Input '{name}' has no declared shape. Give it one in `input_shapes`.")
         return shape
 
-    def _bind(self, name: str) -> None:
-        declared = self._values[name].shape
-        shape = self.shapes[name]
-        if declared is None:
-            return
-        needed = [dim if isinstance(dim, int) else None for dim in declared]
-        if len(shape) != len(needed) or any(n < 0 or m not in (None, n) for n, m in zip(shape, needed, strict=True)):
-            raise MhcError(
-                f"Input '{name}' has shape {format_shape(shape)}; it must be {format_shape(list(declared))}."
-            )
-        for axis, (dim, size) in enumerate(zip(declared, shape, strict=True)):
-            if isinstance(dim, int):
-                continue
-            symbol = dim.value or f"{name}[{axis}]"
-            if self.axes.setdefault(symbol, size) != size:
-                raise MhcError(
-                    f"Axis '{symbol}' is {size} in input '{name}' and {self.axes[symbol]} in another. Make them equal."
-                )
-
     def _settle(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.shapes:
                 self.shapes[name] = tuple(self._size(name, axis) for axis in range(len(self._declared(name))))
-                self._bind(name)
+                bind_axes(self._values[name], self.shapes[name], self.axes)
 
     def tokens(self) -> int | None:
         """How many new tokens each row has, if the model takes tokens."""

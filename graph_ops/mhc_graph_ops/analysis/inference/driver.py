@@ -1,0 +1,133 @@
+"""Runs inference over a graph node by node, so that one odd node costs only its own shapes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+import onnx_ir as ir
+import onnx_shape_inference
+
+from mhc_graph_ops.analysis.inference.content_rules import CONTENT_RULES
+from mhc_graph_ops.analysis.inference.context import Context
+from mhc_graph_ops.analysis.inference.control_flow import CONTROL_FLOW_RULES, type_body_inputs
+from mhc_graph_ops.analysis.inference.declarations import Declarations
+from mhc_graph_ops.analysis.inference.shape_rules import SHAPE_RULES, broadcast_inputs
+from mhc_graph_ops.graph.traversal import subgraphs
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.ops.nodes import label
+
+__all__ = ["Inference"]
+
+logger = logging.getLogger(__name__)
+
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min"}
+
+
+class Inference:
+    """Writes types and shapes on the values of the graphs that it runs on. Their sizes must be in our symbols."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        onnx_shape_inference.registry.collect()
+        self.context = Context(opsets)
+        self.failures: dict[ir.Node, Exception] = {}
+        self._declarations = Declarations(self.context.broadcasts)
+
+    def run(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.is_graph_input():
+                value.const_value = None  # a default that the caller may override
+            elif value.const_value is not None:
+                value.shape = ir.Shape(value.const_value.shape.numpy())
+                value.dtype = value.const_value.dtype
+        for value in graph.inputs:
+            self.context.name_anonymous_dims(value)
+        for node in graph:
+            for child in subgraphs(node):
+                type_body_inputs(node, child)
+                self.run(child)
+            self._visit(node)
+
+    def log_failures(self) -> None:
+        """One warning for the whole model. The model is still usable, but less is known of it."""
+        for node, error in self.failures.items():
+            logger.debug("Shape inference failed on %s.", label(node), exc_info=error)
+        if self.failures:
+            node, error = next(iter(self.failures.items()))
+            logger.warning(
+                "Shape inference failed on %s (%r; nodes in all: %d), so sites after it may not fuse. If the model is "
+                "valid, this is a fault in mhc-onnx or in onnx-shape-inference %s: please report it.",
+                *(label(node), error, len(self.failures), onnx_shape_inference.__version__),
+            )
+
+    def _visit(self, node: ir.Node) -> None:
+        declared_shapes = [value.shape for value in node.outputs]
+        _clear_shapes(node)
+        try:
+            self._infer(node)
+        except (onnx_shape_inference.OpUsageError, onnx_shape_inference.ShapeInferenceError) as refusal:
+            # The library's considered verdict on the node. The checker or the runtime will tell the user.
+            logger.debug("Shape inference refused %s: %s", label(node), refusal)
+            _clear_shapes(node)
+        except Exception as error:  # a malformed node can raise anything, and so can a fault in the library
+            self.failures[node] = error
+            _clear_shapes(node)
+        for value, declared in zip(node.outputs, declared_shapes, strict=True):
+            value.shape = self._declarations.merge(value.shape, declared)
+            self.context.name_anonymous_dims(value)
+            self._declarations.note_symbols(value.shape)
+
+    def _infer(self, node: ir.Node) -> None:
+        if any(attribute.is_ref() for attribute in node.attributes.values()):
+            return  # it is in a function, and each call gives it other attributes
+        if node.domain == schema.DOMAIN:
+            _infer_mhc_node(node)
+        elif node.domain != "":
+            self._ask_library(node)
+            # The further outputs of vendors' operators are caches and the like, whose sizes depend on the runtime.
+            for value in node.outputs[1:]:
+                value.shape = None
+        elif node.op_type in CONTROL_FLOW_RULES:
+            CONTROL_FLOW_RULES[node.op_type](self.context, node)
+        elif node.op_type in _ARITHMETIC and _computes_on_floats(node):
+            # Most nodes are of this kind. The library would be slower, and would follow 7.0 / 2.0 as integers.
+            node.outputs[0].dtype = node.inputs[0].dtype  # type: ignore[union-attr]
+            broadcast_inputs(self.context, node)
+        else:
+            self._ask_library(node)
+            self._correct(node)
+
+    def _ask_library(self, node: ir.Node) -> None:
+        version = self.context.get_opset_version(node.domain)
+        rule = onnx_shape_inference.registry.get(node.domain, node.op_type, version=version)
+        if rule is not None:
+            rule(self.context, node)
+
+    def _correct(self, node: ir.Node) -> None:
+        if node.op_type in SHAPE_RULES:
+            SHAPE_RULES[node.op_type](self.context, node)
+        if node.op_type in CONTENT_RULES:
+            contents = CONTENT_RULES[node.op_type](self.context, node)
+            if contents is not None:
+                self.context.set_symbolic_value(node.outputs[0], contents)
+
+
+def _clear_shapes(node: ir.Node) -> None:
+    for value in node.outputs:
+        value.shape = None
+
+
+def _computes_on_floats(node: ir.Node) -> bool:
+    first = node.inputs[0]
+    return first is not None and first.dtype is not None and first.dtype.is_floating_point()
+
+
+def _infer_mhc_node(node: ir.Node) -> None:
+    x = node.inputs[0]
+    assert x is not None
+    for port, value in zip(schema.OPERATORS[node.op_type].outputs, node.outputs, strict=True):
+        dtype = x.dtype if port.has_stream_type else ir.DataType.FLOAT
+        if dtype is not None:
+            value.dtype = dtype
+        if x.shape is not None:
+            value.shape = ir.Shape(port.shape(list(x.shape)))
