@@ -10,11 +10,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
+from mhc_graph_ops.commands.convert import LOWERING_PASSES
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import load, save
 from mhc_graph_ops.io.streaming import FileRange
 from mhc_graph_ops.passes.experts import require_runtime
-from mhc_graph_ops.passes.lowering import lower_model
+from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.runtime import session
 from mhc_graph_ops.runtime.session import Session
 from support.experts import (
@@ -210,7 +211,7 @@ def test_an_old_runtime_is_told_to_upgrade_or_lower(tmp_path, kind, too_old, fir
     with pytest.raises(MhcError, match=rf"{'.'.join(map(str, first))} or later.*Upgrade.*mhc-onnx lower"):
         require_runtime(model, too_old)
     require_runtime(model, first)
-    lower_model(model)
+    run_passes(model, LOWERING_PASSES)
     require_runtime(model, (1, 20))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from mhc_graph_ops.ops import reference
 from mhc_graph_ops.ops.nodes import mhc_nodes
-from mhc_graph_ops.passes.widening import widen
+from mhc_graph_ops.runtime.preparation import prepare_for_runtime
 from mhc_onnx import Session
 from support.accuracy import assert_same_bits, correctly_rounded
 from support.operators import BFLOAT16, WEIGHTS, case_id, chain_model, parse_model
@@ -155,13 +155,13 @@ def test_operators_that_only_move_values_keep_their_type(dtype):
         m = Flatten (l)
         y = Identity (m)
     }"""
-    assert not widen(ir.from_proto(parse_model(text.replace("HALF", dtype.name))))
+    assert not prepare_for_runtime(ir.from_proto(parse_model(text.replace("HALF", dtype.name))))
     assert run(text, dtype, a=np.arange(8).reshape(2, 4).astype(dtype))[0].item() == 6
 
 
 def test_our_nodes_stay_on_their_16_bit_kernels(dtype):
     model = ir.from_proto(chain_model(dtype=dtype))
-    assert widen(model)
+    assert prepare_for_runtime(model)
     assert [node.inputs[0].dtype.numpy() for node in mhc_nodes(model)] == [dtype] * 4
 
 

@@ -1,28 +1,35 @@
-"""`fuse` and `lower`, from file to file."""
+"""`fuse` and `lower`. Each takes a model in any form that Session does, and writes one file."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.fusion import Finding, fuse_model
+from mhc_graph_ops.fusion import Finding, FusePass
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.graph.traversal import all_nodes, all_tensors
 from mhc_graph_ops.io import CheckerError, ModelSource, PathLike, model_files, refuse_overwriting, save
 from mhc_graph_ops.io.stages import is_staged
 from mhc_graph_ops.io.text_files import carry_text_folder
 from mhc_graph_ops.ops import schema
-from mhc_graph_ops.ops.definitions import detach_functions
-from mhc_graph_ops.passes import functions, lowering
-from mhc_graph_ops.passes.experts import require_disk_for_experts
+from mhc_graph_ops.passes import functions
+from mhc_graph_ops.passes.experts import expand_experts, require_disk_for_experts
+from mhc_graph_ops.passes.lowering import lower_all_nodes
+from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.passes.splitting import load_whole
 
-__all__ = ["Census", "ConversionReport", "fuse", "lower"]
+__all__ = ["LOWERING_PASSES", "Census", "ConversionReport", "fuse", "lower"]
+
+LOWERING_PASSES = (
+    functions.inline_functions,  # the next two do not look inside functions
+    lower_all_nodes,
+    expand_experts,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +69,13 @@ def fuse(
     `approximate` also fuses sites whose epsilons are only nearly ours. `inline_functions` first inlines the model's
     local functions, which hide weights and shapes from the sites in them. `check=False` skips `onnx.checker`.
     """
-
-    def convert(model: ir.Model) -> list[Finding]:
-        if inline_functions:
-            functions.inline_functions(model)
-        return fuse_model(model, approximate=approximate)
-
-    return _convert(source, target, convert, check)
+    fusion = FusePass(approximate=approximate)
+    passes = [
+        functions.inline_functions if inline_functions else functions.drop_definitions,
+        fusion,
+        functions.attach_functions,
+    ]
+    return dataclasses.replace(_convert(source, target, passes, check), findings=fusion.findings)
 
 
 def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> ConversionReport:
@@ -76,16 +83,12 @@ def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> Conve
 
     Experts are expanded to the model's type as they are written, so the output can be several times the input's size.
     """
-
-    def convert(model: ir.Model) -> list[Finding]:
-        lowering.lower_model(model)
-        require_disk_for_experts(model, target)
-        return []
-
-    return _convert(source, target, convert, check)
+    return _convert(source, target, LOWERING_PASSES, check)
 
 
-def _census(model: ir.Model) -> Census:
+def _census(whole: ir.Model) -> Census:
+    others = [function for function in whole.functions.values() if function.domain != schema.DOMAIN]
+    model = ir.Model(whole.graph, ir_version=whole.ir_version, functions=others)
     operators = collections.Counter(node.op_type for node in all_nodes(model))
     size = sum(tensor.nbytes for tensor in all_tensors(model))
     return Census(dict(sorted(operators.items())), operators.total(), size, model.opset_imports.get(""))
@@ -93,19 +96,18 @@ def _census(model: ir.Model) -> Census:
 
 @collecting_rarely()
 def _convert(
-    source: ModelSource, target: PathLike, convert: Callable[[ir.Model], list[Finding]], check: bool
+    source: ModelSource, target: PathLike, passes: Sequence[ir.passes.PassBase], check: bool
 ) -> ConversionReport:
     start = time.perf_counter()
     model = load_whole(source)
     if is_staged(source):  # a single file may be replaced in place, but not one stage by the whole model
         refuse_overwriting([target], model_files(source, model))
-    detach_functions(model)
     before = _census(model)
-    findings = convert(model)
+    run_passes(model, passes)
     after = _census(model)
-    functions.attach_functions(model)
+    require_disk_for_experts(model, target)
     try:
         save(model, target, check=check, alongside=lambda: carry_text_folder(source, target))
     except CheckerError as error:
         raise MhcError(f"{error} If the input has the same fault, correct it there or pass `check=False`.") from error
-    return ConversionReport(before, after, findings, time.perf_counter() - start)
+    return ConversionReport(before, after, [], time.perf_counter() - start)

@@ -2,6 +2,7 @@
 
 from mhc_graph_ops.fusion.driver import fuse_model
 from mhc_graph_ops.fusion.findings import Finding
+from mhc_graph_ops.fusion.fuse_pass import FusePass
 from mhc_graph_ops.fusion.rewrite.weights import fold_weights
 
-__all__ = ["Finding", "fold_weights", "fuse_model"]
+__all__ = ["Finding", "FusePass", "fold_weights", "fuse_model"]

@@ -200,7 +200,9 @@ def make_function(
     return ir.serde.deserialize_function(_parse(text))
 
 
-def detach_functions(model: ir.Model) -> None:
-    """Removes our definitions, so that an inliner or optimiser leaves our nodes whole."""
-    for key in [key for key in model.functions if key[0] == schema.DOMAIN]:
+def detach_functions(model: ir.Model) -> bool:
+    """Removes our definitions, so that an inliner or optimiser leaves our nodes whole. Returns whether it had any."""
+    ours = [key for key in model.functions if key[0] == schema.DOMAIN]
+    for key in ours:
         del model.functions[key]
+    return bool(ours)

@@ -13,17 +13,19 @@ from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes, write_default_attributes
 from mhc_graph_ops.passes.experts import is_experts_function
 from mhc_graph_ops.passes.opset import raise_opset
+from mhc_graph_ops.passes.running import GraphPass
 
-__all__ = ["attach_functions", "inline_functions"]
+__all__ = ["add_default_attributes", "attach_functions", "drop_definitions", "inline_functions"]
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
-def inline_functions(model: ir.Model) -> None:
+@GraphPass
+def inline_functions(model: ir.Model) -> bool:
     """Inlines the model's own functions and drops ours, leaving our nodes and the layers of experts whole."""
-    detach_functions(model)
+    had_definitions = detach_functions(model)
     if all(map(is_experts_function, model.functions.values())):
-        return
+        return had_definitions
     experts = {key: function for key, function in model.functions.items() if is_experts_function(function)}
     for key in experts:
         del model.functions[key]
@@ -36,6 +38,7 @@ def inline_functions(model: ir.Model) -> None:
     _rename_shadows(model.graph, set(), Names(model))
     for node in mhc_nodes(model):
         check_node(node)  # attributes that callers supplied are only known now
+    return True
 
 
 def _rename_shadows(graph: ir.Graph, outer: set[str | None], names: Names) -> None:
@@ -49,12 +52,26 @@ def _rename_shadows(graph: ir.Graph, outer: set[str | None], names: Names) -> No
         _rename_shadows(child, visible, names)
 
 
-def attach_functions(model: ir.Model) -> None:
-    """Makes the model carry the definition of each mHC operator that it uses. Call it after any optimiser."""
-    detach_functions(model)
+@GraphPass
+def add_default_attributes(model: ir.Model) -> bool:
+    """Writes out the attributes that our nodes omit."""
+    completed = [node for node in mhc_nodes(model) if write_default_attributes(node)]
+    return bool(completed)
+
+
+@GraphPass
+def drop_definitions(model: ir.Model) -> bool:
+    """Removes the definitions of our nodes, which are no part of the user's graph."""
+    return detach_functions(model)
+
+
+@GraphPass
+def attach_functions(model: ir.Model) -> bool:
+    """Makes the model carry the definition of each mHC operator that it uses."""
+    had_definitions = detach_functions(model)
     nodes = mhc_nodes(model)
     if not nodes:
-        return
+        return had_definitions
     opset = raise_opset(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     model.opset_imports[schema.DOMAIN] = schema.VERSION
@@ -67,3 +84,4 @@ def attach_functions(model: ir.Model) -> None:
     for name in sorted({node.op_type for node in nodes}):
         function = make_function(schema.OPERATORS[name], opset)
         model.functions[function.identifier()] = function
+    return True

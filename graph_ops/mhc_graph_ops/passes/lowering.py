@@ -14,26 +14,25 @@ from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes
-from mhc_graph_ops.passes.experts import expand_experts
-from mhc_graph_ops.passes.functions import inline_functions
 from mhc_graph_ops.passes.opset import raise_opset
+from mhc_graph_ops.passes.running import GraphPass
 
-__all__ = ["lower_model", "lower_nodes"]
+__all__ = ["lower_all_nodes", "lower_nodes"]
 
 
-def lower_model(model: ir.Model) -> int:
-    """Lowers every mHC node, inlines every function, expands the experts, and returns the number of mHC nodes."""
-    inline_functions(model)
+@GraphPass
+def lower_all_nodes(model: ir.Model) -> bool:
+    had_import = schema.DOMAIN in model.opset_imports
     nodes = mhc_nodes(model)
     lower_nodes(model, nodes)
-    expand_experts(model)
-    return len(nodes)
+    return had_import or bool(nodes)
 
 
 def lower_nodes(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
     """Replaces `nodes`, which must not be inside a function, with their definitions. Sinkhorn is unrolled."""
-    names, nodes = Names(model), list(nodes)
+    nodes = list(nodes)
     if nodes:
+        names = Names(model)
         opset = raise_opset(model)
         added = [new for node in nodes for new in _splice(node, opset, names)]
         remove_unused(value for node in added for value in node.outputs)

@@ -14,16 +14,14 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, all_tensors
-from mhc_graph_ops.ops.definitions import MIN_OPSET, detach_functions
-from mhc_graph_ops.passes.functions import attach_functions, inline_functions
+from mhc_graph_ops.passes.running import GraphPass
 
-__all__ = ["NARROW_TYPES", "widen", "widen_nodes"]
+__all__ = ["NARROW_TYPES", "may_hold_narrow_values", "widen", "widen_nodes"]
 
 NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -36,18 +34,16 @@ _KEPT = {
 _TYPE_ATTRIBUTES = {"dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "stash_type"}
 
 
+@GraphPass
 def widen(model: ir.Model) -> bool:
-    """Edits `model` without reading its weights, and returns whether any node had to be widened."""
-    if not _may_hold_narrow_values(model):
-        return False
-    inline_functions(model)  # each call of a function can have its own types
-    _infer_types(model)
+    """Widens every standard node that computes on 16-bit values, as far as the model states types."""
     return widen_nodes(model, _needs_widening)
 
 
 def widen_nodes(model: ir.Model, is_chosen: Callable[[ir.Node], bool]) -> bool:
     """Makes the chosen nodes of a typed model compute in float32 and round. Returns whether there were any."""
-    names, widened = Names(model), False
+    names = Names(model)
+    widened = False
     for graph in list(all_graphs(model)):
         wide_copies: dict[ir.Value, ir.Value] = {}
         for node in list(filter(is_chosen, graph)):
@@ -58,7 +54,8 @@ def widen_nodes(model: ir.Model, is_chosen: Callable[[ir.Node], bool]) -> bool:
     return widened
 
 
-def _may_hold_narrow_values(model: ir.Model) -> bool:
+def may_hold_narrow_values(model: ir.Model) -> bool:
+    """A test that needs no inference, so that a float32 model is spared it."""
     values = (value for node in all_nodes(model) for value in (*node.inputs, *node.outputs))
     attributes = [attribute for node in all_nodes(model) for attribute in node.attributes.values()]
     attributes += [attribute for function in model.functions.values() for attribute in function.attributes.values()]
@@ -68,15 +65,6 @@ def _may_hold_narrow_values(model: ir.Model) -> bool:
         # Such as Cast's `to`, which a function may take under any name.
         or any(attribute.type == ir.AttributeType.INT and attribute.value in NARROW_TYPES for attribute in attributes)
     )
-
-
-def _infer_types(model: ir.Model) -> None:
-    if all(value.type is not None for node in model.graph.all_nodes() for value in node.outputs if value.name):
-        return
-    if model.opset_imports.get("", 0) >= MIN_OPSET:
-        attach_functions(model)  # they carry types through our nodes
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    detach_functions(model)
 
 
 def _is_narrow(value: ir.Value | None) -> bool:

@@ -22,13 +22,12 @@ from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.serializing import to_proto
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import BFLOAT16
-from mhc_graph_ops.ops.nodes import mhc_nodes, write_default_attributes
 from mhc_graph_ops.passes.experts import require_runtime
-from mhc_graph_ops.passes.widening import widen
 from mhc_graph_ops.runtime.bfloat16 import run_with_bfloat16
 from mhc_graph_ops.runtime.distributed import DistributedPipeline, is_one_of_several_ranks
 from mhc_graph_ops.runtime.library import get_library_path, instruction_set
 from mhc_graph_ops.runtime.memory import keep_weights_mapped
+from mhc_graph_ops.runtime.preparation import prepare_for_runtime
 from mhc_graph_ops.runtime.stages import Pipeline, Runner, Signature, require_inputs
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
@@ -174,8 +173,7 @@ def _open(
 ) -> ort.InferenceSession:
     model = editable_copy(source) if isinstance(source, ir.Model) else load(source)
     require_runtime(model, _runtime_version())
-    completed = [node for node in mhc_nodes(model) if write_default_attributes(node)]
-    edited = widen(model) or completed
+    edited = prepare_for_runtime(model)
     disabled = _UNSAFE_OPTIMIZERS + keep_weights_mapped(model, options, low_memory, share)
     if not edited and isinstance(source, str | os.PathLike):
         del model  # onnxruntime is about to make its own copy of the weights

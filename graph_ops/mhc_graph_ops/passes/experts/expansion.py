@@ -19,6 +19,7 @@ from mhc_graph_ops.io.streaming import StreamedTensor, disk_bytes
 from mhc_graph_ops.ops.nodes import label
 from mhc_graph_ops.passes.experts import block_form, calls, loop_form, loop_functions, moe_form, qmoe_form
 from mhc_graph_ops.passes.experts.layer import Layer, OtherFormError, add_weight, require
+from mhc_graph_ops.passes.running import GraphPass
 
 __all__ = ["expand_experts", "require_disk_for_experts"]
 
@@ -35,22 +36,20 @@ _OLDEST_RUNTIME_IR = 10  # the newest that onnxruntime 1.20 loads
 _LAST_TYPE_OF_THAT_IR = ir.DataType.INT4
 
 
-def expand_experts(model: ir.Model) -> int:
-    """Returns the number of layers expanded. Their weights get the model's type, and are read only on saving.
-
-    Takes a model whose own functions are inlined. A QMoE or MoE from another tool is left alone.
-    """
+@GraphPass
+def expand_experts(model: ir.Model) -> bool:
+    """The weights get the model's type, and are read only on saving. A QMoE or MoE from another tool is left alone."""
     nodes = [node for node in model.graph.all_nodes() if _may_be_ours(node)]
     if not nodes:
-        return 0
+        return False
     _annotate(model, nodes)
     names = Names(model)
-    expanded = 0
+    expanded = False
     for node in nodes:
         layer = _read(model, node)
         if layer is not None:
             _expand(model, node, layer, names)
-            expanded += 1
+            expanded = True
     if expanded:
         _drop_requirements(model)
     return expanded
