@@ -126,7 +126,7 @@ def constant(*values, name="y", kind="float"):
 @pytest.mark.parametrize(
     ("a", "b", "options", "passed"),
     [
-        ((1000, 0), (1000, 0.05), {}, True),
+        ((1000, 0), (1000, 0.01), {}, True),
         ((1000, 0), (1000, 0.2), {}, False),
         ((1e-9, 0), (1e-9, 1e-10), {}, False),
         ((-3.4028235e38, 1), (-3.4028235e38, 2), {}, False),

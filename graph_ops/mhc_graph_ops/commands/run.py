@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.commands.opening import open_session, signature_model
+from mhc_graph_ops.commands.opening import open_session
 from mhc_graph_ops.io import ModelSource, PathLike, load, model_files
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import save_arrays
@@ -21,6 +21,7 @@ from mhc_graph_ops.progress import progress
 from mhc_graph_ops.runtime.inputs import InputShapes, input_files, make_inputs, read_inputs
 from mhc_graph_ops.runtime.runner import Runner, rank_of
 from mhc_graph_ops.runtime.session import Session
+from mhc_graph_ops.runtime.signature import signature_model
 
 __all__ = ["ArraySummary", "RunReport", "run"]
 

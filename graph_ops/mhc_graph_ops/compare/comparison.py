@@ -1,211 +1,169 @@
-"""Runs two models on the same inputs, or one model beside saved outputs, and reports how they differ."""
+"""Runs two models on the same inputs, or one model beside outputs that it is given, and reports how they differ."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from mhc_graph_ops.compare.differences import DEFAULT_TOLERANCES, Difference, Tolerance, measure
-from mhc_graph_ops.compare.divergence import Divergence, Observation, SiteErrors, trace_sites
+from mhc_graph_ops.compare import feeding
+from mhc_graph_ops.compare.differences import Bounds, Difference
+from mhc_graph_ops.compare.pairing import Pairing
+from mhc_graph_ops.compare.plot import check_can_plot, save_plot
+from mhc_graph_ops.compare.report import Comparison
 from mhc_graph_ops.compare.saved_outputs import check_exists, read_saved_outputs
-from mhc_graph_ops.compare.sites import Port, Site, counterparts, find_sites
+from mhc_graph_ops.compare.step import Run, compare_runs
+from mhc_graph_ops.compare.subjects import Subject, run_by_name
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.graph.traversal import all_nodes
-from mhc_graph_ops.io import ModelSource, PathLike, load
-from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
-from mhc_graph_ops.io.tensor_files import is_float
-from mhc_graph_ops.ops.nodes import attributes_of, type_of
-from mhc_graph_ops.ops.schema import DOMAIN
-from mhc_graph_ops.passes.functions import inline_functions
-from mhc_graph_ops.passes.splitting import join_stages
-from mhc_graph_ops.passes.widening import NARROW_TYPES
-from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, make_inputs, read_inputs, required_inputs
-from mhc_graph_ops.runtime.session import Session
+from mhc_graph_ops.io import ModelSource, PathLike, model_files
+from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, continuations, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.runner import Runner
 
-__all__ = ["Comparison", "compare"]
-
-Arrays = dict[str, np.ndarray]
-
-# On a model that was joined from stages, those stages. They are what runs.
-_STAGES = "mhc.stages"
-
-
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """`passed` goes by the outputs alone: some were compared, none is out of tolerance, and none is `missing`."""
-
-    passed: bool
-    outputs: list[Difference]
-    skipped: list[str]  # outputs that only one side has, or that are not numeric
-    generated: list[str]  # inputs
-    axes: dict[str, int]
-    missing: list[str]  # those of `skipped` that the reference computed, and the other side lacks
-    files: dict[str, Path] = dataclasses.field(default_factory=dict)  # the file that each saved output was read from
-    sites: list[SiteErrors] = dataclasses.field(default_factory=list)  # empty unless the models' sites correspond
-    divergence: Divergence | None = None
-    site_tolerance: float | None = None  # as a share of the largest value; None with `atol` or `rtol`
+__all__ = ["compare"]
 
 
 def compare(
-    a: ModelSource,
-    b: ModelSource | None = None,
+    a: ModelSource | Runner,
+    b: ModelSource | Runner | None = None,
     *,
-    against: PathLike | None = None,
+    against: PathLike | Mapping[str, np.ndarray] | None = None,
     inputs: Mapping[str, np.ndarray] | PathLike | Sequence[PathLike] = (),
     input_shapes: InputShapes | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    plot: PathLike | None = None,
 ) -> Comparison:
-    """Compares model `a`, the reference, with model `b` or with the outputs saved in `against`.
+    """Compares model `a`, the reference, with model `b` or with the outputs in `against`.
 
-    `inputs` are arrays by name, or files as the command takes them; the others are generated. A model may be a
-    folder of stages, which all run in this process.
+    A model may be an open session, or a folder of stages, which all run in this process. `against` is a folder, an
+    .npz, or arrays by name. `inputs` are arrays by name, or files as `run` takes them; the others are generated.
+    `atol` and `rtol` replace the rule for "agrees", and judge the outputs alone. `plot` names a picture to draw.
     """
     if (b is None) == (against is None):
         raise MhcError("Give either a second model or the saved outputs to compare against, and not both.")
-    models = [_load(source) for source in (a, b) if source is not None]
-    tolerance = Tolerance(max(DEFAULT_TOLERANCES[_narrowest_type(model)] for model in models), atol, rtol)
-    files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    given = files if isinstance(files, Mapping) else read_inputs(models[0], map(str, files))
-    feeds = make_inputs(models[0], given, input_shapes, seed)
+    bounds = Bounds.given(atol, rtol)
+    sources = [] if isinstance(inputs, Mapping) else [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    files = [os.fspath(source) for source in sources]
+    if plot is not None:
+        check_can_plot(plot, input_files(files))
+    pairing = Pairing(Subject(a, threads), None if b is None else Subject(b, threads))
+    if plot is not None and pairing.other is not None:
+        check_can_plot(plot, [*model_files(a, pairing.reference.model), *model_files(b, pairing.other.model)])
+    given = inputs if isinstance(inputs, Mapping) else read_inputs(pairing.reference.model, files)
     if against is None:
-        return _compare_models(models, feeds, tolerance, seed, threads)
-    check_exists(against)
-    names = _output_names(models[0])
-    ours = _run(models[0], feeds.arrays, [], threads)
-    theirs, files_read = read_saved_outputs(against, ours)
-    return dataclasses.replace(_judge(names, ours, theirs, feeds, tolerance), files=files_read)
+        report = _compare_models(pairing, given, input_shapes, bounds, seed)
+    else:
+        report = _compare_with_outputs(pairing, against, given, input_shapes, bounds, seed)
+    if plot is not None:
+        save_plot(report, plot)
+    return report
 
 
-def _load(source: ModelSource) -> ir.Model:
-    if is_staged(source):
-        stages = read_stages(source)
-        model = join_stages(stages)
-        model.meta[_STAGES] = stages
-        return model
-    model = load(source)
-    inline_functions(model)  # so that the sites inside them can be watched
-    return model
+def _compare_with_outputs(
+    pairing: Pairing,
+    against: PathLike | Mapping[str, np.ndarray],
+    given: Mapping[str, np.ndarray],
+    shapes: InputShapes | None,
+    bounds: Bounds | None,
+    seed: int,
+) -> Comparison:
+    if not isinstance(against, Mapping):
+        check_exists(against)
+    reference = pairing.reference
+    runner = reference.open(pairing.watched(reference))
+    feeds = make_inputs(reference.model, given, shapes, seed, runner)
+    ours = Run(feeds.arrays, run_by_name(runner, feeds.arrays))
+    del runner
+    if isinstance(against, Mapping):
+        theirs = {name: np.asarray(array) for name, array in against.items()}
+        files: dict[str, Path] = {}
+    else:
+        outputs = {name: ours.values[name] for name in reference.outputs if name in ours.values}
+        theirs, files = read_saved_outputs(against, outputs)
+        del outputs
+    report = compare_runs(pairing, ours, Run({}, theirs), bounds, probe=False)
+    untried = feeding.untried([feeds.arrays])
+    return dataclasses.replace(report, generated=feeds.generated, axes=feeds.axes, untried=untried, files=files)
 
 
-def _narrowest_type(model: ir.Model) -> str:
-    computed = (value for node in all_nodes(model) for value in node.outputs)
-    types = {type_of(value) for value in (*required_inputs(model).values(), *computed)}
-    # A file need not declare the types of its inner values, so those are also read off its weights and casts.
-    for node in all_nodes(model):
-        if node.op_identifier() == ("", "Cast", "") and (to := node.attributes.get_int("to")) in NARROW_TYPES:
-            types.add(ir.DataType(to).numpy().name)
-        elif node.op_type != "Cast" and node.domain == "":
-            tensors = (ir.convenience.get_const_tensor(value) for value in node.inputs if value is not None)
-            types.update(
-                tensor.dtype.numpy().name for tensor in tensors if tensor is not None and tensor.dtype in NARROW_TYPES
-            )
-    return next((name for name in DEFAULT_TOLERANCES if name in types), "float32")
-
-
-def _output_names(model: ir.Model) -> list[str]:
-    return [value.name or "" for value in model.graph.outputs]
-
-
-def _run(model: ir.Model, feeds: Arrays, watched: Iterable[ir.Value], threads: int | None) -> Arrays:
-    """The model's outputs and its `watched` values, as far as they are numeric tensors."""
-    for value in watched:
-        if not value.is_graph_output():
-            model.graph.outputs.append(value)
-    names = _output_names(model)
-    with progress("Running"):
-        source = _returning(model.meta[_STAGES], names) if _STAGES in model.meta else model
-        results = zip(names, Session(source, threads=threads, distributed=False).run(None, feeds), strict=True)
-    return {name: array for name, array in results if isinstance(array, np.ndarray) and not array.dtype.hasobject}
-
-
-def _returning(stages: Stages, names: list[str]) -> Stages:
-    """The stages with `names` as their outputs. Each new one comes from the first stage that has the value."""
-    models = stages.load()
-    missing = set(names).difference(*map(_output_names, models))
-    for model in models:
-        for name, value in ir.convenience.create_value_mapping(model.graph, include_subgraphs=False).items():
-            if name in missing:
-                missing.remove(name)
-                model.graph.outputs.append(value)
-    return Stages(stages.inputs, names, models)
-
-
-def _judge(names: Sequence[str], ours: Arrays, theirs: Arrays, feeds: Inputs, tolerance: Tolerance) -> Comparison:
-    shared = [name for name in names if name in ours and name in theirs]
-    outputs = [measure(name, ours[name], theirs[name], tolerance) for name in shared]
-    skipped = [name for name in names if name not in shared]
-    missing = [name for name in skipped if name in ours and ours[name].size]
-    passed = any(output.compared for output in outputs) and not any(output.problem for output in outputs)
-    return Comparison(passed and not missing, outputs, skipped, feeds.generated, feeds.axes, missing)
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    our_inputs: Inputs
+    their_inputs: Inputs
+    ours: Run
 
 
 def _compare_models(
-    models: list[ir.Model], feeds: Inputs, tolerance: Tolerance, seed: int, threads: int | None
+    pairing: Pairing, given: Mapping[str, np.ndarray], shapes: InputShapes | None, bounds: Bounds | None, seed: int
 ) -> Comparison:
-    arrays, feeds = _share_inputs(feeds, models[1], seed)
-    names = [_output_names(model) for model in models]
-    # The model with more sites leads, and the other one is searched for their counterparts.
-    lead = int(len(find_sites(models[1])) > len(find_sites(models[0])))
-    sites = find_sites(models[lead])
-    matches = counterparts(sites, models[1 - lead]) or []
-    watched = {lead: [site.values for site in sites] if matches else [], 1 - lead: matches}
-    drift = _drift_tolerance(models, matches, tolerance)
-    results = [
-        _run(model, arrays[side], (value for ports in watched[side] for value in ports.values()), threads)
-        for side, model in enumerate(models)
-    ]
-    outputs = [{name: results[side][name] for name in names[side] if name in results[side]} for side in (0, 1)]
-    if len(names[0]) == len(names[1]) == 1:  # there is no doubt about the pair, whatever the exporter called them
-        outputs[1] = dict(zip(names[0], outputs[1].values(), strict=False))
-        names[1] = names[0]
-    report = _judge(list(dict.fromkeys(names[0] + names[1])), outputs[0], outputs[1], feeds, tolerance)
-    if not matches:
-        return report
-    pairs = zip(sites, matches, strict=True)
-    rows, first = trace_sites([_observe(site, results[lead], match, results[1 - lead]) for site, match in pairs], drift)
-    site_tolerance = drift.share if drift.is_default else None
-    return dataclasses.replace(report, sites=rows, divergence=first, site_tolerance=site_tolerance)
+    """The two are opened one after the other, so that only one has its weights in memory."""
+    assert pairing.other is not None
+    steps = _run_reference(pairing, given, shapes, seed)
+    runner = pairing.other.open(pairing.watched(pairing.other))
+    their_runs = _run_other(runner, steps)
+    del runner
+
+    reports: list[Comparison] = []
+    for name, step in steps.items():
+        theirs = their_runs.pop(name)
+        if isinstance(theirs, Run):
+            report = compare_runs(pairing, step.ours, theirs, bounds, probe=not reports)
+        else:
+            report = Comparison(False, [Difference(output, str(theirs)) for output in pairing.outputs], [], [])
+        generated = step.our_inputs.generated + step.their_inputs.generated
+        axes = step.their_inputs.axes | step.our_inputs.axes
+        reports.append(dataclasses.replace(report, step=name, generated=generated, axes=axes))
+        if not report.passed:
+            break
+    return dataclasses.replace(
+        reports[0] if reports[-1].passed else reports[-1],
+        steps=[report.step for report in reports],
+        near_ties=sum(report.near_ties for report in reports),
+        untried=feeding.untried([step.ours.feeds | step.their_inputs.arrays for step in steps.values()]),
+    )
 
 
-def _share_inputs(feeds: Inputs, other: ir.Model, seed: int) -> tuple[list[Arrays], Inputs]:
-    """Each model's feeds, and an account of both. Where their types differ, both get the rounded values."""
-    taken = {value.name for value in other.graph.inputs}
-    shared = {name: array for name, array in feeds.arrays.items() if name in taken}
-    if feeds.arrays and not shared:
-        raise MhcError(
-            f"The models share no input: one takes {', '.join(feeds.arrays)} and the other "
-            f"{', '.join(required_inputs(other))}. Export them with the same input names."
-        )
-    theirs = make_inputs(other, shared, seed=seed)
-    rounded = {name: theirs.arrays[name].astype(array.dtype) for name, array in shared.items() if is_float(array.dtype)}
-    both = Inputs(feeds.arrays, feeds.generated + theirs.generated, theirs.axes | feeds.axes)
-    return [feeds.arrays | rounded, theirs.arrays], both
+def _run_reference(
+    pairing: Pairing, given: Mapping[str, np.ndarray], shapes: InputShapes | None, seed: int
+) -> dict[str, _Step]:
+    """Runs it on the inputs and, if they leave its cache empty, on the steps that would follow."""
+    assert pairing.other is not None
+    model = pairing.reference.model
+    other = pairing.other.model
+    if not given and not shapes:
+        shapes = feeding.fixed_shapes(model, other)
+    runner = pairing.reference.open(pairing.watched(pairing.reference))
+    first = make_inputs(model, given, shapes, seed, runner)
+
+    def run(inputs: Inputs) -> _Step:
+        their_inputs = feeding.for_other(inputs, other, seed)
+        feeds = feeding.rounded_for(inputs.arrays, their_inputs.arrays)
+        return _Step(inputs, their_inputs, Run(feeds, run_by_name(runner, feeds)))
+
+    first_step = run(first)
+    later = {}
+    # Some models take only one token after a past, or few positions. The report names the steps that ran.
+    with contextlib.suppress(MhcError):
+        for name, inputs in continuations(model, first, seed, runner).items():
+            if feeding.can_take(other, inputs):
+                later[name] = run(inputs)
+    return {"a prompt" if later else "the inputs": first_step} | later
 
 
-def _drift_tolerance(models: list[ir.Model], matches: list[dict[Port, ir.Value]], tolerance: Tolerance) -> Tolerance:
-    """Two fused models of one type run the same kernels, so not even 16-bit rounding may part them."""
-    both_fused = any(port[1] == "h_post" for match in matches for port in match)
-    if both_fused and _narrowest_type(models[0]) == _narrowest_type(models[1]):
-        return dataclasses.replace(tolerance, share=DEFAULT_TOLERANCES["float32"])
-    return tolerance
-
-
-def _observe(site: Site, our_run: Arrays, match: Mapping[Port, ir.Value], their_run: Arrays) -> Observation:
-    ours = {port: our_run[value.name or ""] for port, value in site.values.items()}
-    found = {port: their_run.get(value.name or "") for port, value in match.items() if port in ours}
-    theirs = {
-        port: array.reshape(ours[port].shape)
-        for port, array in found.items()
-        if array is not None and array.size == ours[port].size and is_float(array.dtype)
-    }
-    node = match["pre", "h_post"].producer() if ("pre", "h_post") in match else None
-    return Observation(site, ours, theirs, attributes_of(node) if node and node.domain == DOMAIN else {})
+def _run_other(runner: Runner, steps: Mapping[str, _Step]) -> dict[str, Run | MhcError]:
+    """Failing on the first inputs is the user's to mend. Failing to decode, where the reference can, is a verdict."""
+    runs: dict[str, Run | MhcError] = {}
+    for name, step in steps.items():
+        try:
+            runs[name] = Run(step.their_inputs.arrays, run_by_name(runner, step.their_inputs.arrays))
+        except MhcError as error:
+            if not runs:
+                raise
+            runs[name] = error
+    return runs

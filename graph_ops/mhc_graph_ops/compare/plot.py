@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mhc_graph_ops.compare.comparison import Comparison
+from mhc_graph_ops.compare.report import Comparison
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import PathLike, atomic_output, refuse_overwriting
 
@@ -70,6 +70,6 @@ def draw(comparison: Comparison) -> Figure:
 def save_plot(comparison: Comparison, path: PathLike) -> None:
     check_can_plot(path)
     if not comparison.sites:
-        raise MhcError("There is nothing to plot: that takes two models whose mHC sites correspond. Leave out --plot.")
+        raise MhcError("There is nothing to plot: that takes two models whose mHC sites correspond. Leave out `plot`.")
     with atomic_output(path) as staged:
         draw(comparison).savefig(staged)

@@ -9,10 +9,13 @@ import onnx_ir as ir
 
 from mhc_graph_ops.ops import schema
 
-__all__ = ["Port", "Site", "counterparts", "find_sites", "source_of"]
+__all__ = ["GATES", "STREAMS", "Role", "Site", "aliases", "counterparts", "find_sites", "source_of"]
 
-# A port of one of a site's nodes: ("pre", "h_in") or ("post", "x"), say.
-Port = tuple[str, str]
+# What a value is to a site: ("pre", "h_in") is the port h_in of the node before the sublayer.
+Role = tuple[str, str]
+
+STREAMS = ("x", "h_in", "h_out", "y")
+GATES = ("h_post", "h_res", "h_pre", "premix")
 
 _KEEP_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
@@ -24,12 +27,15 @@ class Site:
     nodes: dict[str, ir.Node]
 
     @property
-    def name(self) -> str:
-        node = next(iter(self.nodes.values()))
-        return node.name or node.outputs[0].name or node.op_type
+    def first_node(self) -> ir.Node:
+        return next(iter(self.nodes.values()))
 
     @property
-    def values(self) -> dict[Port, ir.Value]:
+    def name(self) -> str:
+        return self.first_node.name or self.first_node.outputs[0].name or self.first_node.op_type
+
+    @property
+    def values(self) -> dict[Role, ir.Value]:
         values = {}
         for stage, node in self.nodes.items():
             operator = schema.OPERATORS[node.op_type]
@@ -39,7 +45,7 @@ class Site:
         return values
 
 
-def _aliases(value: ir.Value) -> Iterator[ir.Value]:
+def aliases(value: ir.Value) -> Iterator[ir.Value]:
     """`value`, then those that it is only a cast or a reshaping of."""
     yield value
     while (node := value.producer()) and node.op_type in _KEEP_VALUES and (source := node.inputs[0]) is not None:
@@ -47,7 +53,7 @@ def _aliases(value: ir.Value) -> Iterator[ir.Value]:
 
 
 def source_of(value: ir.Value) -> ir.Value:
-    return list(_aliases(value))[-1]
+    return list(aliases(value))[-1]
 
 
 def find_sites(model: ir.Model) -> list[Site]:
@@ -71,18 +77,18 @@ def find_sites(model: ir.Model) -> list[Site]:
     return sites
 
 
-def counterparts(sites: list[Site], other: ir.Model) -> list[dict[Port, ir.Value]] | None:
+def counterparts(sites: list[Site], other: ir.Model) -> list[dict[Role, ir.Value]] | None:
     """For each site, the values of `other` that play the same parts; None if the models do not correspond.
 
-    Two exports name their values differently, so fused models are matched by order. Fusion keeps the names of the
-    streams, so an unfused model is matched by name.
+    Two exports name their values differently, so fused models are matched by order. Fusing and lowering keep the
+    names around a site, so an unfused model is matched by name.
     """
     theirs = find_sites(other)
     if _operators(theirs) == _operators(sites):
         return [site.values for site in theirs]
     by_name = {value.name: value for node in other.graph for value in node.outputs}
     by_name |= {value.name: value for value in other.graph.inputs}
-    matches = [_streams_by_name(site, by_name) for site in sites]
+    matches = [_values_by_name(site, by_name) for site in sites]
     if any("post" in site.nodes and ("post", "y") not in match for site, match in zip(sites, matches, strict=True)):
         return None
     return matches if any(matches) else None
@@ -92,10 +98,10 @@ def _operators(sites: list[Site]) -> list[list[str]]:
     return [[node.op_type for node in site.nodes.values()] for site in sites]
 
 
-def _streams_by_name(site: Site, by_name: Mapping[str | None, ir.Value]) -> dict[Port, ir.Value]:
+def _values_by_name(site: Site, by_name: Mapping[str | None, ir.Value]) -> dict[Role, ir.Value]:
     found = {}
-    for port, value in site.values.items():
-        names = [alias.name for alias in _aliases(value) if alias.name in by_name]
-        if port[1] in ("x", "h_in", "h_out", "y") and names:
-            found[port] = by_name[names[0]]
+    for role, value in site.values.items():
+        names = [alias.name for alias in aliases(value) if alias.name in by_name]
+        if role[1] in STREAMS + GATES and names:
+            found[role] = by_name[names[0]]
     return found

@@ -4,7 +4,7 @@ from mhc_graph_ops.runtime.inputs.continuations import continuations
 from mhc_graph_ops.runtime.inputs.files import input_files, read_inputs
 from mhc_graph_ops.runtime.inputs.making import MAX_GENERATED_BYTES, Inputs, make_inputs
 from mhc_graph_ops.runtime.inputs.roles import required_inputs
-from mhc_graph_ops.runtime.inputs.sizes import DEFAULT_LENGTH, InputShapes
+from mhc_graph_ops.runtime.inputs.sizes import DEFAULT_LENGTH, InputShapes, takes_shape
 
 __all__ = [
     "DEFAULT_LENGTH",
@@ -16,4 +16,5 @@ __all__ = [
     "make_inputs",
     "read_inputs",
     "required_inputs",
+    "takes_shape",
 ]

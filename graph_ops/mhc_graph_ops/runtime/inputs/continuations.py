@@ -15,7 +15,7 @@ from mhc_graph_ops.runtime.inputs.roles import (
     required_inputs,
     tokens_per_entry,
 )
-from mhc_graph_ops.runtime.inputs.sizes import DEFAULT_LENGTH
+from mhc_graph_ops.runtime.inputs.sizes import DEFAULT_LENGTH, takes_shape
 from mhc_graph_ops.runtime.runner import Runner
 
 __all__ = ["continuations"]
@@ -71,13 +71,7 @@ def _next_step(model: ir.Model, prompt: Inputs, seed: int, runner: Runner) -> di
         return {}
     state = dict(zip(outputs, runner.run(list(outputs.values()), prompt.arrays), strict=True))
     inputs = required_inputs(model)
-    if not all(_fits(inputs[name], array.shape) for name, array in state.items()):
+    if not all(takes_shape(inputs[name], array.shape) for name, array in state.items()):
         return {}
     shapes = {name: prompt.arrays[name].shape for name in TOKEN_INPUTS if name in inputs}
     return {"the next step": dataclasses.replace(make_inputs(model, state, shapes, seed + 1), generated=list(inputs))}
-
-
-def _fits(value: ir.Value, shape: tuple[int, ...]) -> bool:
-    declared = shape if value.shape is None else list(value.shape)
-    fixed = [(dim, size) for dim, size in zip(declared, shape, strict=False) if isinstance(dim, int)]
-    return len(declared) == len(shape) and all(dim == size for dim, size in fixed)

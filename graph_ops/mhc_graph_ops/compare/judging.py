@@ -1,0 +1,173 @@
+"""Applies the rule to what another run computed, with no more runs of the reference than it takes.
+
+1. The reference's own run is compared. Most correct pairs end here.
+2. The reference follows the other run: it takes over that run's streams after each site, and its top-k choices. An
+   error then shows where it arises and does not add up, and a token that changed expert is judged like any other.
+3. The reference runs with simulated rounding, to see how far that alone moves each token.
+4. If the other run's choices cannot be seen, as on an NPU, the reference decides every near tie the other way.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from mhc_graph_ops.compare import rule
+from mhc_graph_ops.compare.choices import Choice, find_choices
+from mhc_graph_ops.compare.reruns import Rerun
+from mhc_graph_ops.compare.subjects import Arrays, Subject
+
+__all__ = ["Evidence", "Judgement", "TokenErrors", "judge"]
+
+# One run may round luckily on a sensitive token, and so understate what rounding can do to it.
+_RUNS_WITH_ROUNDING = 3
+# Deciding all of a token's near ties the other way moves it at least about as far as deciding one of them does.
+_NEAR_TIE_FACTOR = 1.5
+_MOST_TOKENS_ON_UNSEEN_TIES = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What the other run computed, under the reference's names and in its shapes."""
+
+    values: Arrays
+    streams: Collection[str] = ()  # those of `values` that the reference can take over
+    choices: Mapping[Choice, np.ndarray] = dataclasses.field(default_factory=dict)  # the indices that it chose
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenErrors:
+    errors: np.ndarray
+    tolerances: np.ndarray
+
+    @property
+    def is_wrong(self) -> np.ndarray:
+        return self.errors > self.tolerances
+
+
+@dataclasses.dataclass(frozen=True)
+class Judgement:
+    values: dict[str, TokenErrors]
+    choices: dict[Choice, TokenErrors]
+    unseen_ties: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return not any(found.is_wrong.any() for found in (*self.values.values(), *self.choices.values()))
+
+    @property
+    def near_ties(self) -> int:
+        seen = (((found.errors > 0) & ~found.is_wrong).sum() for found in self.choices.values())
+        return int(sum(seen)) + self.unseen_ties
+
+
+def judge(reference: Subject, feeds: Arrays, ours: Arrays, evidence: Evidence, dtype: str) -> Judgement:
+    """`ours` is the reference's own run. It is emptied if a later run replaces it, to save its memory."""
+    judge = _Judge(reference, feeds, evidence, dtype)
+    judgement = judge.against(ours)
+    if judgement.passed or not reference.has_graph:
+        return judgement
+    judge.follow(ours)
+    judgement = judge.against(ours)
+    if not judgement.passed and judge.may_be_rounding(judgement):
+        judgement = judge.with_rounding(ours)
+    return judgement if judgement.passed else judge.with_unseen_ties(ours, judgement)
+
+
+class _Judge:
+    def __init__(self, reference: Subject, feeds: Arrays, evidence: Evidence, dtype: str) -> None:
+        self._reference = reference
+        self._feeds = feeds
+        self._evidence = evidence
+        self._dtype = dtype
+        self._choices = find_choices(reference.model)
+        self._wanted = {*evidence.values, *(str(v.name) for c in self._choices for v in (c.scores, c.indices))}
+        self._taken_over: Arrays = {}
+        self._rounding_errors: dict[str, list[np.ndarray]] = {name: [] for name in evidence.values}
+        self._rounded_scores: dict[Choice, list[np.ndarray]] = {choice: [] for choice in self._choices}
+
+    def against(self, ours: Arrays) -> Judgement:
+        usual = rule.usual_tolerance(self._dtype)
+        values = {
+            name: TokenErrors(
+                rule.token_errors(theirs, ours[name]), rule.tolerances(usual, self._rounding_errors[name])
+            )
+            for name, theirs in self._evidence.values.items()
+        }
+        choices = {
+            choice: self._judge_choice(choice, choice.index_rows(indices), ours)
+            for choice, indices in self._evidence.choices.items()
+        }
+        return Judgement(values, choices)
+
+    def follow(self, ours: Arrays) -> None:
+        """Replaces `ours` with a run that takes over the other's streams and choices."""
+        self._taken_over = {
+            name: self._evidence.values[name].astype(ours[name].dtype) for name in self._evidence.streams
+        }
+        self._taken_over |= {str(choice.indices.name): indices for choice, indices in self._evidence.choices.items()}
+        if self._taken_over:
+            ours.clear()
+            ours |= self._run(Rerun(self._reference, self._wanted, self._taken_over))
+
+    def may_be_rounding(self, judgement: Judgement) -> bool:
+        found = [*judgement.values.values(), *judgement.choices.values()]
+        has_unseen_choices = len(self._evidence.choices) < len(self._choices)
+        return has_unseen_choices or any((each.errors[each.is_wrong] <= rule.MOST_EXCUSED).any() for each in found)
+
+    def with_rounding(self, ours: Arrays) -> Judgement:
+        rerun = Rerun(self._reference, self._wanted, self._taken_over, rounding=self._dtype)
+        for _ in range(_RUNS_WITH_ROUNDING):
+            self._note_rounding(self._run(rerun), ours)
+        return self.against(ours)
+
+    def with_unseen_ties(self, ours: Arrays, judgement: Judgement) -> Judgement:
+        """Excuses the tokens that a near tie can have moved so far, unless that is most of them."""
+        wrong = {name: found for name, found in judgement.values.items() if found.is_wrong.any()}
+        unseen = [choice for choice in self._choices if choice not in self._evidence.choices]
+        tipped = {str(choice.indices.name): self._tipped(choice, ours) for choice in unseen}
+        tipped = {name: indices for name, indices in tipped.items() if (indices != ours[name]).any()}
+        if not tipped or not wrong or any(f.is_wrong.mean() > _MOST_TOKENS_ON_UNSEEN_TIES for f in wrong.values()):
+            return judgement
+        other_way = Rerun(self._reference, list(wrong), self._taken_over | tipped).run(self._feeds) | tipped
+        values = dict(judgement.values)
+        most_excused = 0
+        for name, found in wrong.items():
+            reach = _NEAR_TIE_FACTOR * rule.token_errors(other_way[name], ours[name])
+            is_excused = found.is_wrong & (found.errors <= found.tolerances + reach)
+            values[name] = TokenErrors(np.where(is_excused, 0, found.errors), found.tolerances)
+            most_excused = max(most_excused, int(is_excused.sum()))
+        return Judgement(values, judgement.choices, most_excused)
+
+    def _run(self, rerun: Rerun) -> Arrays:
+        """A choice that was taken over is judged as a choice, even if it is an output too."""
+        taken = {str(choice.indices.name): indices for choice, indices in self._evidence.choices.items()}
+        return rerun.run(self._feeds) | taken
+
+    def _note_rounding(self, rounded: Arrays, ours: Arrays) -> None:
+        for name, errors in self._rounding_errors.items():
+            if rounded[name].shape == ours[name].shape:  # a shape can depend on values
+                errors.append(rule.token_errors(rounded[name], ours[name]))
+        for choice, scores in self._rounded_scores.items():
+            name = str(choice.scores.name)
+            if rounded[name].shape == ours[name].shape:
+                scores.append(choice.score_rows(rounded[name]))
+
+    def _judge_choice(self, choice: Choice, chosen: np.ndarray, ours: Arrays) -> TokenErrors:
+        scores = choice.score_rows(ours[str(choice.scores.name)])
+        tolerances = rule.choice_tolerances(self._dtype, scores, self._rounded_scores[choice])
+        return TokenErrors(rule.choice_errors(chosen, scores), tolerances)
+
+    def _tipped(self, choice: Choice, ours: Arrays) -> np.ndarray:
+        """The choice's indices, with the runner-up in place of the last winner wherever the two nearly tie."""
+        indices = ours[str(choice.indices.name)]
+        chosen = choice.index_rows(indices)
+        count = chosen.shape[-1]
+        ranking = np.argsort(-choice.score_rows(ours[str(choice.scores.name)]), kind="stable")
+        if not chosen.size or count == ranking.shape[-1]:
+            return indices
+        other = np.concatenate([ranking[..., : count - 1], ranking[..., count : count + 1]], -1)
+        is_near_tie = ~self._judge_choice(choice, other, ours).is_wrong
+        return choice.from_index_rows(np.where(is_near_tie[..., None], other, chosen))

@@ -1,0 +1,95 @@
+"""Which values of two models correspond: their outputs, their sites and their choices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from mhc_graph_ops.compare.choices import Choice, find_choices, pair_choices
+from mhc_graph_ops.compare.replay import Observation
+from mhc_graph_ops.compare.sites import STREAMS, Role, Site, counterparts, find_sites, source_of
+from mhc_graph_ops.compare.subjects import Arrays, Subject
+from mhc_graph_ops.io.tensor_files import is_float
+
+__all__ = ["Pairing"]
+
+
+class Pairing:
+    """The model with more sites leads, and the other one is searched for their counterparts.
+
+    `other` is None for outputs that were saved, which go by the reference's names.
+    """
+
+    def __init__(self, reference: Subject, other: Subject | None) -> None:
+        self.reference = reference
+        self.other = other
+        self.reference_leads = other is None or len(find_sites(reference.model)) >= len(find_sites(other.model))
+        self.sites: list[tuple[Site, dict[Role, ir.Value]]] = []
+        self._own_choices = find_choices(reference.model)
+        self.choices: dict[Choice, Choice] = {}
+        self.outputs = {name: name for name in reference.outputs}
+        if other is None:
+            return
+        if len(reference.outputs) == len(other.outputs) == 1:  # there is no doubt, whatever the exporter called them
+            self.outputs = {reference.outputs[0]: other.outputs[0]}
+        if reference.has_graph and other.has_graph:
+            leader, follower = (reference, other) if self.reference_leads else (other, reference)
+            sites = find_sites(leader.model)
+            self.sites = list(zip(sites, counterparts(sites, follower.model) or [], strict=False))
+            self.choices = pair_choices(self._own_choices, find_choices(other.model))
+
+    def watched(self, subject: Subject) -> list[ir.Value]:
+        """What a run of `subject` must show, beside its outputs."""
+        choices = self._own_choices if subject is self.reference else list(self.choices.values())
+        values = [value for choice in choices for value in (choice.scores, choice.indices)]
+        for site, match in self.sites:
+            if (subject is self.reference) == self.reference_leads:
+                values += site.values.values()
+            else:
+                values += [*match.values(), *(source_of(value) for role, value in match.items() if role[1] == "x")]
+        return values
+
+    def observe(self, ours: Arrays, theirs: Arrays) -> list[Observation]:
+        if self.other is None:
+            return []
+        order = 1 if self.reference_leads else -1
+        leading_run, following_run = (ours, theirs)[::order]
+        precisions = (self.reference.precision, self.other.precision)[::order]
+        observations = []
+        for site, match in self.sites:
+            leading = {role: leading_run[str(value.name)] for role, value in site.values.items()}
+            found = {role: following_run.get(str(value.name)) for role, value in match.items() if role in leading}
+            following = {
+                role: array.reshape(leading[role].shape)
+                for role, array in found.items()
+                if array is not None and array.size == leading[role].size and is_float(array.dtype)
+            }
+            observations.append(Observation(site, match, leading, following, *precisions))
+        return observations
+
+    def streams(self, seen: Observation) -> Iterator[tuple[str, str, np.ndarray]]:
+        """For each of the site's streams: its port, its name in the reference, and the other run's array."""
+        values: Mapping[Role, ir.Value] = seen.site.values if self.reference_leads else seen.counterpart
+        arrays = seen.theirs if self.reference_leads else seen.ours
+        for role in seen.theirs:
+            if role[1] in STREAMS:
+                yield role[1], str(values[role].name), arrays[role]
+
+    def chosen(self, ours: Arrays, theirs: Arrays) -> dict[Choice, np.ndarray]:
+        """The other run's indices, for each of the reference's choices that has a counterpart of its own shape."""
+        found = {}
+        for choice, match in self.choices.items():
+            pairs = ((choice.scores, match.scores), (choice.indices, match.indices))
+            if all(ours[str(a.name)].shape == theirs[str(b.name)].shape for a, b in pairs):
+                found[choice] = theirs[str(match.indices.name)]
+        return {choice: indices for choice, indices in found.items() if indices.size}
+
+    def site_around(self, choice: Choice) -> int | None:
+        """The index of the last site that begins before the choice."""
+        node = (choice if self.reference_leads else self.choices[choice]).node
+        assert node.graph is not None
+        position = node.graph.index(node)
+        before = [index for index, (site, _) in enumerate(self.sites) if node.graph.index(site.first_node) < position]
+        return max(before, default=None)
