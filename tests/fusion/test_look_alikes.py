@@ -72,8 +72,8 @@ LOOK_ALIKES = {
     "a norm per stream": ({"project": per_stream_norm}, "", "more than one norm"),
     "a norm over tokens": ({"project": norm_over_tokens}, "ReduceMean", "across tokens"),
     "no norm": ({"project": lambda self, flat: flat @ self.phi.T}, "", "divided by their RMS"),
-    "epsilon outside the root": ({"project": eps_outside_the_root}, "", "--approximate"),
-    "two epsilons": ({"read": spellings.LigerDefaults.read}, "", "--approximate"),
+    "epsilon outside the root": ({"project": eps_outside_the_root}, "", "`approximate=True`"),
+    "two epsilons": ({"read": spellings.LigerDefaults.read}, "", "`approximate=True`"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Finds mHC in any graph by what it computes, and replaces it with our nodes. docs/architecture.md explains how."""
+"""Finds mHC in any graph by what it computes, and replaces it with our nodes. docs/fusion-internals.md explains how."""
 
 from mhc_graph_ops.fusion.driver import fuse_model
 from mhc_graph_ops.fusion.findings import Finding

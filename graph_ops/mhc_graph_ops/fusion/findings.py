@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-__all__ = ["Finding", "NoMatchError", "Progress", "name_of"]
+__all__ = ["Finding", "NoMatchError", "Reached", "name_of"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +22,12 @@ class Finding:
     worst_error: float | None = None
 
 
-class Progress(enum.IntEnum):
-    """How far a reading of a site got before it failed."""
+class Reached(enum.IntEnum):
+    """How far a reading of a site got before it failed.
+
+    Most readings are wrong guesses, which fail early for reasons that would mislead: "reduces across tokens", say,
+    where the streams were taken for tokens. So the reason that is reported is that of the reading which got furthest.
+    """
 
     NONE = enum.auto()
     STREAMS = enum.auto()
@@ -38,11 +42,18 @@ class Progress(enum.IntEnum):
 
 
 class NoMatchError(Exception):
-    """Why a site is not ours, worded to follow a node's name. Of several readings, the furthest is reported."""
+    """Why a site is not ours. `reason` is worded to follow "This Clip" or, where there is no `node`, "The site"."""
 
-    def __init__(self, reason: str, node: ir.Node | None = None, progress: Progress = Progress.NONE) -> None:
+    def __init__(self, reason: str, node: ir.Node | None = None, reached: Reached = Reached.NONE) -> None:
         super().__init__(reason)
-        self.reason, self.node, self.progress = reason, node, progress
+        self.reason = reason
+        self.node = node
+        self.reached = reached
+
+    @property
+    def sentence(self) -> str:
+        subject = "The site" if self.node is None else f"This {self.node.op_type}"
+        return f"{subject} {self.reason}."
 
 
 def name_of(node: ir.Node) -> str:

@@ -23,35 +23,37 @@ def decided_branches(facts: Facts) -> Iterator[None]:
 
 
 def _branch_results(node: ir.Node) -> list[ir.Node]:
-    return [step for branch in subgraphs(node) for step in branch if step.op_type != "Constant"]
+    return [result for branch in subgraphs(node) for result in branch if result.op_type != "Constant"]
 
 
 def _is_decided_squeeze(node: ir.Node, facts: Facts) -> bool:
     if node.op_type != "If" or node.inputs[0] is None or facts.shapes.integers(node.inputs[0]) is None:
         return False
-    steps = _branch_results(node)
+    results = _branch_results(node)
     return (
-        [list(branch.outputs) for branch in subgraphs(node)] == [list(step.outputs) for step in steps]
-        and all(step.op_type in ("Identity", "Squeeze") and not step.domain for step in steps)
-        and len({step.inputs[0] for step in steps}) == 1
+        [list(branch.outputs) for branch in subgraphs(node)] == [list(result.outputs) for result in results]
+        and all(result.op_type in ("Identity", "Squeeze") and not result.domain for result in results)
+        and len({result.inputs[0] for result in results}) == 1
     )
 
 
 @contextlib.contextmanager
 def _as_squeeze(node: ir.Node) -> Iterator[None]:
-    steps, branches, condition = _branch_results(node), dict(node.attributes), node.inputs[0]
+    results = _branch_results(node)
+    branches = dict(node.attributes)
+    condition = node.inputs[0]
     node.op_type = "Squeeze"
     node.attributes.clear()
     node.resize_inputs(2)
-    node.replace_input_with(0, steps[0].inputs[0])
+    node.replace_input_with(0, results[0].inputs[0])
     node.replace_input_with(1, condition)
-    for step in steps:
-        step.replace_input_with(0, None)
+    for result in results:
+        result.replace_input_with(0, None)
     try:
         yield
     finally:
-        for step in steps:
-            step.replace_input_with(0, node.inputs[0])
+        for result in results:
+            result.replace_input_with(0, node.inputs[0])
         node.op_type = "If"
         node.attributes.update(branches)
         node.replace_input_with(0, node.inputs[1])

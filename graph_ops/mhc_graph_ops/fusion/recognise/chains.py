@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.fusion.symbolic import layout
 from mhc_graph_ops.fusion.symbolic.facts import Facts
-from mhc_graph_ops.fusion.symbolic.steps import CONTRACTIONS, VIEWS
+from mhc_graph_ops.fusion.symbolic.operations import CONTRACTIONS, VIEWS
 from mhc_graph_ops.fusion.symbolic.tracing import readers
 from mhc_graph_ops.graph.traversal import subgraphs
 from mhc_graph_ops.ops import schema
@@ -41,6 +41,11 @@ class Chain:
     @property
     def is_certain(self) -> bool:
         return max(self.passes.values()) >= _PASSES_THAT_PROVE_A_SITE
+
+    @property
+    def feeds_post(self) -> bool:
+        values = (*self.passes, *self.bundles)
+        return any(node.domain == schema.DOMAIN for value in values for node in value.consumers())
 
     def results(self) -> list[ir.Value]:
         """The values that could be the finished matrix. An earlier iterate is not one, even if it is ours."""
@@ -80,7 +85,8 @@ def find_chains(graph: ir.Graph, facts: Facts) -> list[Chain]:
             continue
         passes = max((chain.passes[value] for value in inside), default=0) + _passes_in(node, variables)
         for value in node.outputs:
-            owners[value], chain.passes[value] = chain, passes
+            owners[value] = chain
+            chain.passes[value] = passes
         if node.op_type in _LOGARITHMS or (logarithmic.intersection(inside) and not is_exponential(node, facts)):
             logarithmic.update(node.outputs)
     chains = [chain for chain in dict.fromkeys(owners.values()) if max(chain.passes.values()) >= 2]
@@ -124,7 +130,7 @@ def _continues(
 
 
 def _passes_in(node: ir.Node, variables: list[ir.Value]) -> int:
-    if any(step.op_type in _NORMALISERS for body in subgraphs(node) for step in body):
+    if any(inner.op_type in _NORMALISERS for body in subgraphs(node) for inner in body):
         return _PASSES_THAT_PROVE_A_SITE
     divisor = {"Div": node.inputs[1:], "Pow": node.inputs[:1]}.get(node.op_type, variables)
     return int(node.op_type in _NORMALISERS and any(value in variables for value in divisor))

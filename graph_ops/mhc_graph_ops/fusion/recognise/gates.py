@@ -5,39 +5,64 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mhc_graph_ops.fusion.findings import NoMatchError, Progress
-from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, FEATURE, GATED, Atom, Gate, Poly, Row, Sigmoid
-from mhc_graph_ops.fusion.symbolic.steps import VIEWS
+from mhc_graph_ops.fusion.findings import NoMatchError, Reached
+from mhc_graph_ops.fusion.recognise.streams import Reading
+from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, FEATURE, GATED, Atom, GivenRow, GivenScalar, Poly, Sigmoid
+from mhc_graph_ops.fusion.symbolic.operations import VIEWS
 from mhc_graph_ops.fusion.symbolic.tracing import Trace, readers
 
-__all__ = ["Gates", "find_gates", "sigmoid_in"]
+__all__ = ["ReadAndWrite", "find_gates", "sigmoid_in"]
 
 
-class Gates(NamedTuple):
+class ReadAndWrite(NamedTuple):
     """`read` and `write` are empty where the graph never uses them. `premix` is empty where h_in uses `read`."""
 
     h_in: Poly
-    h_in_scale: float
+    h_in_scale: float  # 1 / N, say, where the site takes a mean over the streams and not a sum
     premix: list[Poly]
     read: list[Poly]
     write: list[Poly]
 
+    def logits(self, n: int) -> list[list[Poly]]:
+        """Those of the read gates and those of the write gates; zeros for gates that are not used."""
+        unused = [Poly.number(0)] * n
+        return [[sigmoid_in(gate).argument for gate in gates] or unused for gates in (self.read, self.write)]
 
-def find_gates(trace: Trace, streams: list[Atom], hc_eps: float) -> Gates:
-    n, escaping = len(streams), list(_escaping(trace))
-    spare = _in_traced_order([cell for cell in escaping if _is_gate(cell, Sigmoid)], trace)
-    h_in, weights = _find_read(trace, streams, escaping, hc_eps, has_spare_gates=len(spare) >= 2 * n)
-    if scale := _own_scale(weights):
-        premix, read = [], [weight.scaled(1 / scale) for weight in weights]
+
+class _Read(NamedTuple):
+    """A weighted sum of the streams."""
+
+    h_in: Poly
+    weights: list[Poly]
+
+    @property
+    def scale(self) -> float:
+        """s if each weight is s * sigmoid + a constant, and otherwise 0."""
+        scales = {weight.variable_terms()[0][1] if _is_gate(weight, Sigmoid) else 0 for weight in self.weights}
+        return scales.pop() if len(scales) == 1 else 0
+
+
+def find_gates(reading: Reading, hc_eps: float) -> ReadAndWrite:
+    """The read gates are those in h_in, and the write gates are the other sigmoids that leave the trace."""
+    trace = reading.trace
+    n = reading.n
+    leaving = list(_leaving_cells(trace))
+    sigmoids = _in_traced_order([cell for cell in leaving if _is_gate(cell, Sigmoid)], trace)
+    both_gates_leave = len(sigmoids) >= 2 * n
+    found = _find_read(reading, leaving, hc_eps, both_gates_leave=both_gates_leave)
+    if found.scale:
+        premix = []
+        read = [weight.scaled(1 / found.scale) for weight in found.weights]
     else:
         # Only the next sublayer uses these read gates, and after the last one nothing does.
-        fitting = [gate for gate in spare if _is_gate(gate, Sigmoid, scale=1) and gate.offset == hc_eps]
-        premix, read = weights, fitting[:n] if len(fitting) >= n and len(spare) >= 2 * n else []
+        premix = found.weights
+        fitting = [gate for gate in sigmoids if _is_gate(gate, Sigmoid, scale=1) and gate.offset == hc_eps]
+        read = fitting[:n] if len(fitting) >= n and both_gates_leave else []
     taken = set(map(sigmoid_in, read))
-    write = [gate for gate in spare if sigmoid_in(gate) not in taken][:n]
-    if len(write) < n and (write or any(map(_is_logit, escaping))):
+    write = [gate for gate in sigmoids if sigmoid_in(gate) not in taken][:n]
+    if len(write) < n and (write or any(map(_has_logit, leaving))):
         raise _missing(trace, f"has {len(write)} write gates of the form 2 * sigmoid, where it needs {n}")
-    return Gates(h_in, scale or 1, premix, read, write)
+    return ReadAndWrite(found.h_in, found.scale or 1, premix, read, write)
 
 
 def sigmoid_in(gate: Poly) -> Sigmoid:
@@ -47,66 +72,62 @@ def sigmoid_in(gate: Poly) -> Sigmoid:
 
 
 def _is_gate(cell: Poly, kind: type[Atom], scale: float | None = None) -> bool:
+    """Whether `cell` is a multiple of one atom of this kind, plus a constant."""
     sole = cell.sole_atom()
     return sole is not None and type(sole[0]) is kind and scale in (None, sole[1])
 
 
-def _is_logit(cell: Poly) -> bool:
+def _has_logit(cell: Poly) -> bool:
     return bool(cell.traits & AFFINE) and not cell.traits & FEATURE
 
 
-def _own_scale(weights: list[Poly]) -> float:
-    """s if each weight is s * sigmoid + a constant, and otherwise 0."""
-    scales = {weight.variable_terms()[0][1] if _is_gate(weight, Sigmoid) else 0 for weight in weights}
-    return scales.pop() if len(scales) == 1 else 0
-
-
-def _are_given(weights: list[Poly]) -> bool:
-    return all(_is_gate(weight, Gate) and not weight.offset for weight in weights)
-
-
-def _escaping(trace: Trace) -> Iterator[Poly]:
-    """The elements of every value that something outside the trace reads."""
-    for value in trace.steps:
-        if value.is_graph_output() or any(node.outputs[0] not in trace.steps for node in readers(value)):
+def _leaving_cells(trace: Trace) -> Iterator[Poly]:
+    """The cells of every value that something outside the trace reads."""
+    for value in trace.derivations:
+        if value.is_graph_output() or any(node.outputs[0] not in trace.derivations for node in readers(value)):
             yield from trace.tensors[value].cells.flat
 
 
 def _in_traced_order(gates: list[Poly], trace: Trace) -> list[Poly]:
     """One gate per sigmoid, in the order of their logits rather than of their readers."""
     by_sigmoid = {sigmoid_in(gate): gate for gate in gates}
-    tensors = (tensor for tensor in trace.tensors.values() if _is_gate(tensor.cells.flat[0], Sigmoid))
+    tensors = (tensor for tensor in trace.tensors.values() if _is_gate(tensor.first, Sigmoid))
     traced = (sigmoid_in(cell) for tensor in tensors for cell in tensor.cells.flat if _is_gate(cell, Sigmoid))
     return [by_sigmoid[atom] for atom in dict.fromkeys([*traced, *by_sigmoid]) if atom in by_sigmoid]
 
 
-def _find_read(
-    trace: Trace, streams: list[Atom], escaping: list[Poly], hc_eps: float, *, has_spare_gates: bool
-) -> tuple[Poly, list[Poly]]:
-    """h_in and each stream's weight in it: the site's own gates, or else gates from elsewhere, or else constants."""
-    cells = [tensor.cells.flat[0] for tensor in trace.tensors.values()]
-    gated = [(cell, w) for cell in cells if cell.traits == FEATURE | GATED and (w := _weights(cell, streams))]
-    own = [(cell, weights) for cell, weights in gated if _own_scale(weights)]
+def _find_read(reading: Reading, leaving: list[Poly], hc_eps: float, *, both_gates_leave: bool) -> _Read:
+    tensors = reading.trace.tensors.values()
+    streams = reading.streams
+    gated = _reads([tensor.first for tensor in tensors if tensor.first.traits == FEATURE | GATED], streams)
+    # 1. The site's own gates. In `(gate * x).sum() + eps * x.sum()`, the first sum is only on the way to h_in.
+    own = [read for read in gated if read.scale]
     if own:
-        # A sum that still lacks its epsilon is only on the way to h_in.
-        return min(own, key=lambda read: read[1][0].offset != hc_eps * _own_scale(read[1]))
-    for cell, weights in gated:
-        if _are_given(weights):
-            return cell, weights
-    if not any(_is_gate(weight, Sigmoid) for _, weights in gated for weight in weights):
-        rows = [t.cells.flat[0] for t in trace.tensors.values() if t.cells.size == 1 and t.flat()[0].traits == FEATURE]
-        finished = [cell for cell in rows if len(cell.terms) == len(streams) or cell in escaping]
-        for cell in [*finished, *(rows if has_spare_gates else ())]:
-            if weights := _weights(cell, streams):
-                return cell, weights
-    raise _missing(trace, "has no h_in that sums the streams weighted by sigmoid + epsilon")
+        return min(own, key=lambda read: read.weights[0].offset != hc_eps * read.scale)
+    # 2. Gates from an earlier sublayer.
+    for read in gated:
+        if all(_is_gate(weight, GivenScalar) and not weight.offset for weight in read.weights):
+            return read
+    # 3. Constants, as in the first site of a model with premix, which may read just one stream.
+    if not any(_is_gate(weight, Sigmoid) for read in gated for weight in read.weights):
+        rows = [tensor.first for tensor in tensors if tensor.cells.size == 1 and tensor.first.traits == FEATURE]
+        finished = [cell for cell in rows if len(cell.terms) == len(streams) or cell in leaving]
+        for read in _reads(finished + rows if both_gates_leave else finished, streams):
+            return read
+    raise _missing(reading.trace, "has no h_in that sums the streams weighted by sigmoid + epsilon")
+
+
+def _reads(cells: list[Poly], streams: list[Atom]) -> list[_Read]:
+    """Those of `cells` that are weighted sums of the streams."""
+    return [_Read(cell, weights) for cell in cells if (weights := _weights(cell, streams))]
 
 
 def _weights(cell: Poly, streams: list[Atom]) -> list[Poly]:
-    """Empty unless `cell` is a weighted sum of the streams."""
+    """Each stream's weight in `cell`; empty unless that is a weighted sum of the streams."""
     weights = dict.fromkeys(streams, Poly.number(0))
     for atoms, coefficient in cell.terms.items():
-        rows, others = [a for a in atoms if isinstance(a, Row)], [a for a in atoms if not isinstance(a, Row)]
+        rows = [atom for atom in atoms if isinstance(atom, GivenRow)]
+        others = [atom for atom in atoms if not isinstance(atom, GivenRow)]
         if len(rows) != 1 or rows[0] not in weights or len(others) > 1 or any(a.traits != GATED for a in others):
             return []
         weights[rows[0]] += Poly.of(others[0], coefficient) if others else Poly.number(coefficient)
@@ -119,7 +140,7 @@ def _missing(trace: Trace, reason: str) -> NoMatchError:
         node = refusal.node
         if node is None or node.domain or node.op_type in VIEWS:
             continue
-        cells = [trace.tensors[value].cells.flat[0] for value in node.inputs if value in trace.tensors]
-        if any(_is_logit(cell) or _is_gate(cell, Sigmoid, scale=1) for cell in cells):
-            return NoMatchError(refusal.reason, node, Progress.GATES)
-    return NoMatchError(reason, progress=Progress.GATES)
+        cells = [trace.tensors[value].first for value in node.inputs if value in trace.tensors]
+        if any(_has_logit(cell) or _is_gate(cell, Sigmoid, scale=1) for cell in cells):
+            return NoMatchError(refusal.reason, node, Reached.GATES)
+    return NoMatchError(reason, reached=Reached.GATES)

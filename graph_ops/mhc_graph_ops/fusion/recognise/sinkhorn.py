@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.fusion.findings import NoMatchError, Progress
+from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.chains import Chain, is_exponential
-from mhc_graph_ops.fusion.symbolic.algebra import PRIME, Poly, residue
+from mhc_graph_ops.fusion.symbolic.algebra import Poly
+from mhc_graph_ops.fusion.symbolic.fingerprints import PRIME, residue
 from mhc_graph_ops.fusion.symbolic.tracing import Trace
 from mhc_graph_ops.ops import schema
 
@@ -33,10 +34,10 @@ class Sinkhorn(NamedTuple):
 
 
 def match_sinkhorn(chain: Chain, trace: Trace, n: int) -> Sinkhorn:
-    traced = [value for value in chain.passes if value in trace.steps]
-    results = [value for value in chain.results() if value in trace.steps]
+    traced = [value for value in chain.passes if value in trace.derivations]
+    results = [value for value in chain.results() if value in trace.derivations]
     logits = _logits(traced, trace, n)
-    offsets = (trace.tensors[value].cells.flat[0].offset for value in traced)
+    offsets = (trace.tensors[value].first.offset for value in traced)
     epsilons = [*itertools.islice(dict.fromkeys(e for e in offsets if e > 0), _MAX_EPSILONS_TRIED), 0.0]
     wanted = [(value, atoms) for value in results if (atoms := _fingerprints(value, trace))]
     passes = min(max(chain.passes.values()), 2 * schema.MAX_ITERS + 1)
@@ -52,7 +53,7 @@ def match_sinkhorn(chain: Chain, trace: Trace, n: int) -> Sinkhorn:
                     ordered = list(logits.values())
                     return Sinkhorn([ordered[i] for i in order.flat], fingerprints, count // 2, hc_eps)
                 reason = f"ends Sinkhorn after {count} passes; the fused node makes them in pairs, so add or drop one"
-                raise NoMatchError(reason, value.producer(), progress=Progress.SINKHORN)
+                raise NoMatchError(reason, value.producer(), reached=Reached.SINKHORN)
     raise _departure(chain, traced, trace, followed)
 
 
@@ -62,12 +63,12 @@ def _logits(traced: list[ir.Value], trace: Trace, n: int) -> dict[int, Poly]:
     for value in traced:
         node = value.producer()
         if node is not None and len(logits) < n * n and is_exponential(node, trace.facts):
-            step = trace.steps[value][0]
-            for cell in trace.tensors[step.operands[0]].cells.flat:
-                logits.update(cell.scaled(step.growth).exponentiated_logits())
+            operation = trace.derivations[value].operation
+            for cell in trace.tensors[operation.operands[0]].cells.flat:
+                logits.update(cell.scaled(operation.growth).exponentiated_logits())
     if len(logits) != n * n:
         raise NoMatchError(
-            f"normalises {len(logits)} logits per token, where {n} streams need {n * n}", progress=Progress.STREAMS
+            f"normalises {len(logits)} logits per token, where {n} streams need {n * n}", reached=Reached.STREAMS
         )
     return logits
 
@@ -97,5 +98,5 @@ def _departure(chain: Chain, traced: list[ir.Value], trace: Trace, followed: set
         f"departs from Sinkhorn after {passes} passes. The fused node takes a softmax, adds hc_eps, then divides by "
         "(sum + hc_eps) along the two axes in turn; check the axis and the epsilon here",
         culprit.producer(),
-        progress=Progress.SINKHORN,
+        reached=Reached.SINKHORN,
     )

@@ -1,4 +1,4 @@
-"""Checks a recognised site and, if it holds, puts the fused node in its place."""
+"""Checks a match and, if it holds, puts the fused node in its place."""
 
 from __future__ import annotations
 
@@ -7,43 +7,45 @@ import onnx_ir as ir
 
 from mhc_graph_ops.analysis.sizes import Size
 from mhc_graph_ops.fusion.findings import Finding, NoMatchError, name_of
-from mhc_graph_ops.fusion.recognise.site import Site
+from mhc_graph_ops.fusion.recognise.match import Match
 from mhc_graph_ops.fusion.rewrite.check import EXACT, worst_error
-from mhc_graph_ops.fusion.rewrite.draft import Draft
 from mhc_graph_ops.fusion.rewrite.emission import Replacement
-from mhc_graph_ops.fusion.symbolic.facts import Facts
+from mhc_graph_ops.fusion.rewrite.sizes import RunTimeSizes
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import is_used, remove_unused, replace_value
 from mhc_graph_ops.passes.opset import raise_opset
 
 __all__ = ["rewrite"]
 
+# A near miss may be far off on some probe, but an error beyond this means that the check itself went wrong.
+_MAX_APPROXIMATE_ERROR = 1e3
 
-def rewrite(site: Site, name: str, *, approximate: bool) -> Finding:
+
+def rewrite(match: Match, name: str, *, approximate: bool) -> Finding:
     """Raises NoMatchError, with the graph untouched, if the site must stay."""
-    facts = site.trace.facts
-    replacement = Replacement(site, facts.names.fresh(name))
+    facts = match.trace.facts
+    replacement = Replacement(match, facts.names.fresh(name))
     try:
-        replacement.build()
+        replacement.emit()
         error = _checked_error(replacement, approximate)
         raise_opset(facts.model)
     except BaseException:
-        replacement.discard()
+        replacement.build.discard()
         raise
-    assert replacement.anchor is not None
-    replacement.insert_before(replacement.anchor)
+    facts.commit(replacement.build)
     for old, new in replacement.values.items():
         replace_value(old, new)
     remove_unused(replacement.values)
-    _release_measured(site, replacement)
-    op_type, node = replacement.node.op_type, name_of(replacement.node)
-    if site.approximation:
-        return Finding(op_type, "approximated", node, f"The site {site.approximation}.", error)
-    return Finding(op_type, "fused", node)
+    _remove_values_kept_for_their_shape(replacement)
+    node = replacement.node
+    if match.approximation:
+        return Finding(node.op_type, "approximated", name_of(node), f"The site {match.approximation}.", error)
+    return Finding(node.op_type, "fused", name_of(node))
 
 
 def _checked_error(replacement: Replacement, approximate: bool) -> float:
-    note = replacement.site.approximation
-    rounded = (value.const_value.numpy() for value in replacement.constants if value.const_value is not None)
+    note = replacement.match.approximation
+    rounded = (value.const_value.numpy() for value in replacement.build.initializers if value.const_value is not None)
     if not all(np.isfinite(array).all() for array in rounded):
         raise NoMatchError("has weights that are not finite once they are multiplied together")
     try:
@@ -51,39 +53,38 @@ def _checked_error(replacement: Replacement, approximate: bool) -> float:
     except Exception as failure:  # whatever onnx's reference implementation raises
         raise NoMatchError("could not be run for the numeric check") from failure
     if note and not approximate:
-        raise NoMatchError(f"{note}; --approximate fuses it, with a worst error found of {error:.1e}")
-    if not error <= (EXACT if not note else 1e3):
+        raise NoMatchError(f"{note}; `approximate=True` fuses it, with a worst error found of {error:.1e}")
+    if not error <= (_MAX_APPROXIMATE_ERROR if note else EXACT):
         raise NoMatchError(f"differs from the fused node by {error:.1e} in float64")
     return error
 
 
-def _release_measured(site: Site, replacement: Replacement) -> None:
-    """Lets go of old values that only survive because a Shape node measures them."""
-    facts = site.trace.facts
-    for value in reversed(site.trace.steps):
-        measures = list(value.consumers())
-        if value.is_graph_output() or not all(n.op_type == "Shape" and facts.is_local(n) for n in measures):
+def _remove_values_kept_for_their_shape(replacement: Replacement) -> None:
+    """`logits.shape[0]` in the model's code would keep the whole old projection alive, so x is measured instead."""
+    trace = replacement.match.trace
+    for value in reversed(trace.derivations):
+        nodes = list(value.consumers())
+        if value.is_graph_output() or not all(node.op_type == "Shape" and trace.facts.is_local(node) for node in nodes):
             continue
-        for node in measures:
-            _replace_shape(node, replacement.shape_of(site.trace.tensors[value].axes), facts, replacement)
+        for node in nodes:
+            _replace_shape_node(node, replacement.sizes.proved_shape(trace.tensors[value].axes), replacement)
 
 
-def _replace_shape(node: ir.Node, shape: tuple[Size, ...], facts: Facts, replacement: Replacement) -> None:
-    old, x = node.outputs[0], replacement.node.inputs[0]
-    measurable = [
-        value
-        for value in (x, *replacement.measurable)
-        if value is not None and facts.position(value) < facts.position(node)
-    ]
-    draft = Draft(facts, replacement.name, measurable)
-    wanted = shape[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
-    try:
-        new = draft.add("Identity", [draft.sizes(wanted)], ir.DataType.INT64, [len(wanted)]) if is_used(old) else None
-    except NoMatchError:
-        draft.discard()
-        return
-    if new is not None:
-        draft.insert_before(node)
+def _replace_shape_node(node: ir.Node, shape: tuple[Size, ...], replacement: Replacement) -> None:
+    facts = replacement.match.trace.facts
+    old = node.outputs[0]
+    if is_used(old):
+        at_hand = (replacement.node.inputs[0], *replacement.sizes.measurable)
+        measurable = [value for value in at_hand if value is not None and facts.position(value) < facts.position(node)]
+        build = Builder(node, facts.names, prefix=replacement.name, deferred=True)
+        sizes = RunTimeSizes(build, facts, measurable)
+        wanted = shape[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+        try:
+            new = sizes.add("Identity", sizes.shape(wanted), length=len(wanted))
+        except NoMatchError:
+            build.discard()
+            return
+        facts.commit(build)
         replace_value(old, new)
         facts.shapes.copy_contents(old, new)
     remove_unused([old])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.fusion.rewrite.draft import Draft
 from mhc_graph_ops.fusion.symbolic.facts import Facts
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import remove_unused
 from mhc_graph_ops.graph.traversal import all_graphs
 from mhc_graph_ops.ops import schema
@@ -26,10 +27,10 @@ def fold_weights(model: ir.Model, facts: Facts | None = None) -> None:
             for index, value in _computed_weights(node).items():
                 array = facts.constants.get(value) if facts.constants.is_constant(value) else None
                 if array is not None:
-                    draft = Draft(facts, node.name or node.op_type, ())
+                    build = Builder(node, facts.names, deferred=True)
                     name = schema.OPERATORS[node.op_type].inputs[index].name
-                    node.replace_input_with(index, draft.constant(array, ir.DataType.FLOAT, name))
-                    draft.insert_before(node)
+                    node.replace_input_with(index, build.initializer(array.astype(np.float32), name))
+                    facts.commit(build)
                     remove_unused([value])
 
 

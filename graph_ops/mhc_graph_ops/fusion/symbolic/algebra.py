@@ -1,152 +1,200 @@
 """What one element of a tensor is, for one token: a polynomial over atoms.
 
-Up to the logits the polynomials are explicit, so that phi, alpha, bias and the epsilons can be read off them.
-Past the first nonlinearity they would explode, so products and quotients collapse to a fingerprint: their value
-modulo a large prime, with an arbitrary residue standing for each exponential. Two spellings of one rational function
-get the same fingerprint, and two different functions almost surely do not (Schwartz-Zippel), however close their
-values are: an epsilon of 1e-20 in the wrong place shows as clearly as any other change.
+Up to the logits a polynomial is written out, so that phi, alpha, bias and the epsilons can be read off it:
+
+    0.5 * Dot(x0) * Power(mean square + 1e-6, -0.5) + 0.5 * Dot(x1) * Power(...) + 0.25
+
+Past the first nonlinearity it would grow with every Sinkhorn pass. So there a product or a quotient collapses to one
+atom, of which only the fingerprint is known.
 """
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
+import onnx_ir as ir
 
 from mhc_graph_ops.fusion.findings import NoMatchError
+from mhc_graph_ops.fusion.symbolic.fingerprints import PRIME, fingerprint_of, inverse, residue, unused_fingerprint
+from mhc_graph_ops.ops import schema
 
 __all__ = [
     "AFFINE",
     "FEATURE",
     "GATED",
-    "PRIME",
     "Atom",
     "Dot",
-    "Energy",
-    "Gate",
+    "Given",
+    "GivenRow",
+    "GivenScalar",
+    "Monomial",
     "Poly",
     "Power",
-    "Row",
     "Sigmoid",
+    "Source",
+    "SquareSum",
     "Vector",
-    "residue",
 ]
 
-PRIME = 2**62 - 57
-
-# Traits of a polynomial: what its atoms are.
+# The traits of an atom. A polynomial has those of all its atoms, and a number has none.
+# They are plain ints, because enum.Flag is too slow for the innermost loop.
 FEATURE = 1  # varies along the hidden size
 AFFINE = 2  # a projection of the streams
-ENERGY = 4  # a sum of their squares
+NORM = 4  # made of the sum of their squares
 GATED = 8  # past a nonlinearity, or a gate from elsewhere
 
+# Far more than any site needs. They stop a trace that has run on into a sublayer.
 _MAX_TERMS = 4096
 _MAX_DEGREE = 6
-_serial = itertools.count()
 
-
-def _oracle(*key: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) % PRIME
-
-
-@functools.lru_cache(maxsize=1024)
-def residue(number: float) -> int:
-    """A float, exactly, modulo the prime."""
-    if not math.isfinite(number):
-        raise NoMatchError("has a constant that is not finite")
-    numerator, denominator = number.as_integer_ratio()
-    return numerator * _inverse(denominator) % PRIME
-
-
-@functools.lru_cache(maxsize=4096)
-def _inverse(number: int) -> int:
-    if number % PRIME == 0:
-        raise NoMatchError("divides by zero")
-    return pow(number, -1, PRIME)
+# Where a given element comes from: a value of the graph, or an output of the node that is about to be written.
+Source = ir.Value | schema.Port
 
 
 class Atom(int):
-    """The integer is the atom's fingerprint and its identity. A plain Atom is a collapsed product or quotient."""
+    """An unknown. The integer is its fingerprint and its identity. A plain Atom is a collapsed product or quotient."""
 
     traits = GATED
     is_positive = False
-
-    @classmethod
-    def new(cls, fingerprint: int | None = None, **fields: Any) -> Self:
-        atom = cls(_oracle(next(_serial)) if fingerprint is None else fingerprint)
-        atom.__dict__.update(fields)
-        return atom
 
 
 class Positive(Atom):
     is_positive = True
 
 
-class Gate(Atom):
-    """Element `index` of a per-token tensor that the site takes as given."""
+class Given(Atom):
+    """Cell `index` of a tensor of which nothing is known."""
 
-    source: Any
+    source: Source
     index: int
 
+    def __new__(cls, source: Source, index: int) -> Self:
+        atom = super().__new__(cls, unused_fingerprint())
+        atom.source = source
+        atom.index = index
+        return atom
 
-class Row(Gate):
-    """The same, but a whole hidden vector: one stream, or the sublayer's output."""
+
+class GivenScalar(Given):
+    """One number per token: a gate from elsewhere."""
+
+
+class GivenRow(Given):
+    """One hidden vector per token: a stream, or the sublayer's output."""
 
     traits = FEATURE
 
 
 class Vector(Atom):
+    """A constant hidden vector, such as the part of a row of phi that meets one stream."""
+
     traits = FEATURE
     array: np.ndarray
 
+    def __new__(cls, array: np.ndarray) -> Self:
+        atom = super().__new__(cls, unused_fingerprint())
+        atom.array = array
+        return atom
+
 
 class Dot(Atom):
-    """The sum over the hidden size of a row times each of `vectors`."""
+    """The sum over the hidden size of `row` times all of `vectors`: a norm's weight and a part of phi, say."""
 
     traits = AFFINE
-    row: Row
+    row: GivenRow
     vectors: list[np.ndarray]
 
+    def __new__(cls, row: GivenRow, vectors: list[np.ndarray]) -> Self:
+        atom = super().__new__(cls, unused_fingerprint())
+        atom.row = row
+        atom.vectors = vectors
+        return atom
 
-class Energy(Positive):
-    traits = ENERGY
-    row: Row
+
+class SquareSum(Positive):
+    """The sum over the hidden size of the squares of `row`."""
+
+    traits = NORM
+    row: GivenRow
+
+    def __new__(cls, row: GivenRow) -> Self:
+        atom = super().__new__(cls, fingerprint_of("squares", row))
+        atom.row = row
+        return atom
 
 
 class Power(Positive):
-    traits = ENERGY
+    """A power of a polynomial in SquareSums, such as 1 / sqrt(mean square + epsilon)."""
+
+    traits = NORM
     base: Poly
     exponent: float
 
+    def __new__(cls, base: Poly, exponent: float) -> Self:
+        atom = super().__new__(cls, fingerprint_of(base.key(), exponent))
+        atom.base = base
+        atom.exponent = exponent
+        return atom
+
 
 class Logit(Atom):
+    """A finished projection, `argument`, as one unknown."""
+
     argument: Poly
+
+    def __new__(cls, argument: Poly) -> Self:
+        atom = super().__new__(cls, fingerprint_of("logit", argument.key()))
+        atom.argument = argument
+        return atom
 
 
 class Exp(Positive):
+    """The exponential of `weight` times one logit. `argument` is that product, written out."""
+
     argument: Poly
+
+    def __new__(cls, logit: Logit, weight: float) -> Self:
+        atom = super().__new__(cls, _exponential(logit, weight))
+        atom.argument = logit.argument.scaled(weight)
+        return atom
 
 
 class Sigmoid(Positive):
     argument: Poly
 
+    def __new__(cls, argument: Poly) -> Self:
+        atom = super().__new__(cls, fingerprint_of("sigmoid", argument.key()))
+        atom.argument = argument
+        return atom
+
 
 class Log(Atom):
+    """The logarithm of whatever has the fingerprint `of`."""
+
     of: int
+
+    def __new__(cls, of: int) -> Self:
+        atom = super().__new__(cls, fingerprint_of("log", of))
+        atom.of = of
+        return atom
+
+
+# A sorted product of atoms. The empty one is the number 1.
+Monomial = tuple[Atom, ...]
 
 
 class Poly:
-    """`terms` maps each product of atoms, sorted, to its coefficient."""
+    """`terms` maps each monomial to its coefficient. What cannot be part of mHC raises NoMatchError."""
 
     __slots__ = ("terms", "traits")
 
-    def __init__(self, terms: dict[tuple[Atom, ...], float], traits: int) -> None:
-        self.terms, self.traits = terms, traits
+    def __init__(self, terms: dict[Monomial, float], traits: int) -> None:
+        self.terms = terms
+        self.traits = traits
 
     @staticmethod
     def number(value: float) -> Poly:
@@ -158,21 +206,30 @@ class Poly:
 
     @property
     def offset(self) -> float:
+        """The constant term."""
         return self.terms.get((), 0.0)
 
-    def variable_terms(self) -> list[tuple[tuple[Atom, ...], float]]:
+    def variable_terms(self) -> list[tuple[Monomial, float]]:
         return [term for term in self.terms.items() if term[0]]
 
     def sole_atom(self) -> tuple[Atom, float] | None:
         """(a, c) if this is c * a + offset."""
         terms = self.variable_terms()
-        return (terms[0][0][0], terms[0][1]) if len(terms) == 1 and len(terms[0][0]) == 1 else None
+        if len(terms) != 1:
+            return None
+        atoms, coefficient = terms[0]
+        return (atoms[0], coefficient) if len(atoms) == 1 else None
+
+    def is_logit(self) -> bool:
+        """Whether this is a projection of the streams that has met no nonlinearity."""
+        return self.traits & (AFFINE | FEATURE | GATED) == AFFINE
 
     def is_never_negative(self) -> bool:
         return all(c >= 0 and all(atom.is_positive for atom in atoms) for atoms, c in self.terms.items())
 
     def key(self) -> int:
-        return _oracle(sorted(self.terms.items()))
+        """The same for two polynomials with the same terms."""
+        return fingerprint_of(sorted(self.terms.items()))
 
     def scaled(self, factor: float) -> Poly:
         # Zero terms stay: an alpha of zero must not erase the projection that it multiplies.
@@ -183,11 +240,12 @@ class Poly:
         return self.scaled(-1.0)
 
     def __sub__(self, other: Poly) -> Poly:
-        left, right = self._beside(other), other._beside(self)
-        return left + -right
+        # Sealing comes before the negation, so that `gate - z` has the Logit of z and not another one, of -z.
+        return self._sealed_if_added_to(other) + -other._sealed_if_added_to(self)
 
     def __add__(self, other: Poly) -> Poly:
-        left, right = self._beside(other), other._beside(self)
+        left = self._sealed_if_added_to(other)
+        right = other._sealed_if_added_to(self)
         terms = dict(left.terms)
         for atoms, coefficient in right.terms.items():
             total = terms.get(atoms, 0.0) + coefficient
@@ -206,12 +264,12 @@ class Poly:
             return other.scaled(self.offset)
         traits = self.traits | other.traits
         if traits & GATED and not traits & FEATURE:
-            return self._gated_product(other)
+            return self._collapsed_product(other)
         if GATED | FEATURE in (self.traits & (GATED | FEATURE), other.traits & (GATED | FEATURE)):
             raise NoMatchError("multiplies streams that are already gated")
         if len(self.terms) * len(other.terms) > _MAX_TERMS:
             raise NoMatchError("multiplies too many terms")
-        terms: dict[tuple[Atom, ...], float] = {}
+        terms: dict[Monomial, float] = {}
         for (left_atoms, a), (right_atoms, b) in itertools.product(self.terms.items(), other.terms.items()):
             atoms = tuple(sorted(left_atoms + right_atoms))
             if len(atoms) > _MAX_DEGREE:
@@ -219,51 +277,57 @@ class Poly:
             terms[atoms] = terms.get(atoms, 0.0) + a * b
         return Poly(terms, traits)
 
-    def _gated_product(self, other: Poly) -> Poly:
+    def _collapsed_product(self, other: Poly) -> Poly:
         if not any(self.terms.values()) or not any(other.terms.values()):
             return Poly.number(0)
-        (a, left), (b, right) = self._collapsed(), other._collapsed()
-        for growth, gate in ((left, right), (right, left)):
-            if (
-                isinstance(growth, Exp)
-                and isinstance(gate, Sigmoid)
-                and growth.argument.terms == (-gate.argument).terms
-            ):
-                return growth.argument.sigmoid().scaled(a * b)  # exp(z) / (1 + exp(z))
+        a, left = self._collapsed()
+        b, right = other._collapsed()
+        # exp(z) * sigmoid(-z), which is how exp(z) / (1 + exp(z)) arrives here, is sigmoid(z).
+        for one, two in ((left, right), (right, left)):
+            if isinstance(one, Exp) and isinstance(two, Sigmoid) and one.argument.terms == (-two.argument).terms:
+                return one.argument.sigmoid().scaled(a * b)
         kind = Positive if left.is_positive and right.is_positive else Atom
         return Poly({(kind(left * right % PRIME),): a * b}, GATED)
 
     def power(self, exponent: float) -> Poly:
+        # 1. A number.
         if not self.traits:
             return Poly.number(_real_power(self.offset, exponent))
-        sole = self.sole_atom()
-        if sole is not None and isinstance(sole[0], Power) and not self.offset:
-            return sole[0].base.power(sole[0].exponent * exponent).scaled(_real_power(sole[1], exponent))
+        # 2. A power of a power, so that 1 / sqrt(m) and m ** -0.5 are one atom.
+        atom, coefficient = self.sole_atom() or (None, 0.0)
+        if isinstance(atom, Power) and not self.offset:
+            return atom.base.power(atom.exponent * exponent).scaled(_real_power(coefficient, exponent))
+        # 3. A product.
         if exponent in (1, 2):
             return self if exponent == 1 else self * self
-        if self.traits == ENERGY:
-            return Poly.of(Power.new(_oracle(self.key(), exponent), base=self, exponent=exponent))
+        # 4. Part of a norm.
+        if self.traits == NORM:
+            return Poly.of(Power(self, exponent))
         if self.traits != GATED or exponent != -1:
             raise NoMatchError(f"raises something other than the streams' mean square to the power {exponent:g}")
-        if sole is not None and isinstance(sole[0], Exp) and sole[1] == self.offset != 0:
-            return (-sole[0].argument).sigmoid().scaled(1 / self.offset)
+        # 5. 1 / (c + c * exp(z)) is sigmoid(-z) / c.
+        if isinstance(atom, Exp) and coefficient == self.offset != 0:
+            return (-atom.argument).sigmoid().scaled(1 / self.offset)
+        # 6. Any other reciprocal of gates.
         coefficient, atom = self._collapsed()
-        return Poly.of((Positive if atom.is_positive else Atom)(_inverse(atom)), 1 / coefficient)
+        kind = Positive if atom.is_positive else Atom
+        return Poly.of(kind(inverse(atom)), 1 / coefficient)
 
     def sigmoid(self) -> Poly:
         self._require_scalar()
-        return Poly.of(Sigmoid.new(_oracle("sigmoid", self.key()), argument=self))
+        return Poly.of(Sigmoid(self))
 
     def tanh(self) -> Poly:
         return self.scaled(2).sigmoid().scaled(2) + Poly.number(-1)
 
     def exp(self) -> Poly:
+        """The exponential of a sum is the product of its terms' exponentials."""
         self._require_scalar()
-        exponent = self._as_gated()
+        exponent = self._sealed()
         coefficient = _real_power(math.e, exponent.offset)
-        sole = exponent.sole_atom()
-        if sole is not None and isinstance(sole[0], Logit):
-            return Poly.of(Exp.new(_exponential(*sole), argument=sole[0].argument.scaled(sole[1])), coefficient)
+        logit, weight = exponent.sole_atom() or (None, 0.0)
+        if isinstance(logit, Logit):
+            return Poly.of(Exp(logit, weight), coefficient)
         fingerprint: int = 1
         for (atom,), weight in exponent.variable_terms():
             fingerprint = fingerprint * _exponential(atom, weight) % PRIME
@@ -271,39 +335,31 @@ class Poly:
 
     def exponentiated_logits(self) -> list[tuple[int, Poly]]:
         """For each logit in this exponent: the fingerprint of its exponential, and the logit."""
-        terms = self._as_gated().variable_terms() if self.traits and not self.traits & FEATURE else []
-        return [(_exponential(a, c), a.argument.scaled(c)) for (a,), c in terms if isinstance(a, Logit)]
+        if not self._is_scalar():
+            return []
+        terms = self._sealed().variable_terms()
+        return [(_exponential(atom, c), atom.argument.scaled(c)) for (atom,), c in terms if isinstance(atom, Logit)]
 
     def log(self) -> Poly:
         self._require_scalar()
-        coefficient, fingerprint = self._collapsed()
+        coefficient, atom = self._collapsed()
         if coefficient <= 0:
             raise NoMatchError("takes the logarithm of a negative number")
-        return Poly.of(Log.new(_oracle("log", int(fingerprint)), of=int(fingerprint))) + Poly.number(
-            math.log(coefficient)
-        )
+        return Poly.of(Log(int(atom))) + Poly.number(math.log(coefficient))
 
     @staticmethod
     def maximum(cells: Iterable[Poly]) -> Poly:
-        """An arbitrary shift, which is all that a softmax needs of its maximum: it must cancel."""
+        """An unknown shift. That is all that a softmax needs of its maximum, which must cancel."""
         cells = list(cells)
         for cell in cells:
             cell._require_scalar()
-        return Poly.of(Atom(_oracle("max", sorted(cell.key() for cell in cells))))
+        return Poly.of(Atom(fingerprint_of("max", sorted(cell.key() for cell in cells))))
 
     def sum_features(self, width: int) -> Poly:
+        """The sum over a hidden size of `width`."""
         total = Poly.number(0)
         for atoms, coefficient in self.terms.items():
-            rows = [atom for atom in atoms if isinstance(atom, Row)]
-            vectors = [atom.array for atom in atoms if isinstance(atom, Vector)]
-            if len(rows) == 1:
-                term = Poly.of(Dot.new(row=rows[0], vectors=vectors), coefficient)
-            elif len(rows) == 2 and rows[0] == rows[1] and not vectors:
-                term = Poly.of(Energy.new(_oracle("energy", rows[0]), row=rows[0]), coefficient)
-            elif not rows:
-                term = Poly.number(coefficient * math.prod(vectors, start=np.ones(width)).sum())
-            else:
-                raise NoMatchError("sums a product of streams that is neither a projection nor a mean square")
+            term = _sum_of_product(atoms, coefficient, width)
             for atom in atoms:
                 if atom.traits & GATED:
                     raise NoMatchError("sums gated streams over the hidden size")
@@ -312,38 +368,67 @@ class Poly:
             total = total + term
         return total
 
+    def _is_scalar(self) -> bool:
+        """Whether this is one number per token, and not a constant."""
+        return bool(self.traits) and not self.traits & FEATURE
+
     def _require_scalar(self) -> None:
-        if self.traits & FEATURE or not self.traits:
+        if not self._is_scalar():
             raise NoMatchError("is applied to something other than a gate's logit")
 
-    def _as_gated(self) -> Poly:
-        return self if self.traits & GATED else Poly.of(Logit.new(_oracle("logit", self.key()), argument=self))
+    def _sealed(self) -> Poly:
+        """A projection as one Logit atom. What is past a nonlinearity already stays as it is."""
+        return self if self.traits & GATED else Poly.of(Logit(self))
 
-    def _beside(self, other: Poly) -> Poly:
-        """A projection that meets a gated scalar is final: it is a logit from here on."""
-        return self._as_gated() if other.traits == GATED and self.traits and not self.traits & FEATURE else self
+    def _sealed_if_added_to(self, other: Poly) -> Poly:
+        """A projection is finished when it meets a value from past a nonlinearity.
+
+        In `exp(z - max(z))`, z must become the same Logit as in `exp(z)`, so that the result is exp(z) / exp(max).
+        If its terms were merged with the maximum, nothing could tell afterwards which of them made up z.
+        """
+        return self._sealed() if other.traits == GATED and self._is_scalar() else self
 
     def _collapsed(self) -> tuple[float, Atom]:
-        """(c, f) such that this is c times the atom f. c stays a float, as it is rounded."""
-        terms = self._as_gated().terms
+        """(c, a) such that this is c times the atom a.
+
+        c stays a float because it is rounded: a gain of 0.7 divided by 0.7 must come to 1, and residues would not.
+        """
+        terms = self._sealed().terms
         first, lead = next(((atoms[0], c) for atoms, c in terms.items() if atoms and c), (None, 0.0))
         if first is None:
             raise NoMatchError("multiplies a gate by zero")
         if len(terms) == 1:
             return lead, first
-        total, is_positive = 0, True
+        total = 0
+        is_positive = True
         for atoms, c in terms.items():
             atom = atoms[0] if atoms else 1
-            total += atom if c == lead else atom * residue(c) * _inverse(residue(lead))
+            total += atom if c == lead else atom * residue(c) * inverse(residue(lead))
             is_positive = is_positive and c / lead >= 0 and (not atoms or atoms[0].is_positive)
-        return lead, (Positive if is_positive else Atom)(total % PRIME)
+        kind = Positive if is_positive else Atom
+        return lead, kind(total % PRIME)
+
+
+def _sum_of_product(atoms: Sequence[Atom], coefficient: float, width: int) -> Poly:
+    """`coefficient` times the sum, over the hidden size, of the product of those `atoms` that vary along it."""
+    rows = [atom for atom in atoms if isinstance(atom, GivenRow)]
+    vectors = [atom.array for atom in atoms if isinstance(atom, Vector)]
+    if not rows:
+        return Poly.number(coefficient * math.prod(vectors, start=np.ones(width)).sum())
+    if len(rows) == 1:
+        return Poly.of(Dot(rows[0], vectors), coefficient)
+    if len(rows) == 2 and rows[0] == rows[1] and not vectors:
+        return Poly.of(SquareSum(rows[0]), coefficient)
+    raise NoMatchError("sums a product of streams that is neither a projection nor a mean square")
 
 
 def _exponential(atom: Atom, weight: float) -> int:
-    """The fingerprint of exp(weight * atom)."""
-    is_logarithm = isinstance(atom, Log) and math.isclose(abs(weight), 1, rel_tol=1e-14)
-    base = atom.of if isinstance(atom, Log) and is_logarithm else _oracle("exp", int(atom), abs(weight))
-    return base if weight > 0 else _inverse(base)
+    """The fingerprint of exp(weight * atom). exp(log(a)) is a, and exp(-z) is the inverse of exp(z)."""
+    if isinstance(atom, Log) and math.isclose(abs(weight), 1, rel_tol=1e-14):
+        base = atom.of
+    else:
+        base = fingerprint_of("exp", int(atom), abs(weight))
+    return base if weight > 0 else inverse(base)
 
 
 def _real_power(base: float, exponent: float) -> float:

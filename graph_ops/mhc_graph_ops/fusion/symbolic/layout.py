@@ -1,4 +1,11 @@
-"""Where tokens, streams and the hidden size lie in a tensor, however its axes are split, merged or ordered."""
+"""Where tokens, streams and the hidden size lie in a tensor, however its axes are split, merged or ordered.
+
+A layout gives each axis as a run of factors. With 4 streams of width D:
+
+    [B,S,4,D]    (token B) (token S) (small 4) (feature D)
+    [B,S,4*D]    (token B) (token S) (small 4, feature D)
+    [B*4,S,D]    (token B, small 4) (token S) (feature D)
+"""
 
 from __future__ import annotations
 
@@ -22,6 +29,7 @@ __all__ = [
     "divides",
     "factors_of",
     "fit",
+    "has_features",
     "merged",
     "port_axes",
     "readings",
@@ -30,6 +38,7 @@ __all__ = [
     "size_of",
     "small",
     "token_axes",
+    "width_of",
 ]
 
 MAX_SMALL = schema.MAX_STREAMS * (schema.MAX_STREAMS + 2)
@@ -44,7 +53,11 @@ class Role(enum.IntEnum):
 
 
 class Factor(NamedTuple):
-    """Part of an axis. A token factor's stride says which digit of the token's number it is."""
+    """Part of an axis. A token factor's stride says which digit of the token's number it is.
+
+    In [B,S], B has the stride S and S has the stride 1. They keep those when transposed, so [B,S] reshaped to [B*S]
+    is told apart from [S,B] reshaped to the same size.
+    """
 
     role: Role
     size: Size
@@ -55,7 +68,8 @@ Axis = tuple[Factor, ...]  # outermost first; empty for an axis of size 1
 Axes = tuple[Axis, ...]
 
 
-def small(size: Size) -> Axis:
+def small(size: Size | None) -> Axis:
+    """An axis that counts streams or gates."""
     if size is not None and not isinstance(size, int):
         raise NoMatchError(_NOT_FIXED)
     if size is None or not 0 < size <= MAX_SMALL:
@@ -110,8 +124,9 @@ def _is_whole(size: Size) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def regroup(axes: Axes, shape: tuple[Size, ...]) -> Axes:
-    """The layout after a reshape."""
-    pending, result = list(merged(factors_of(axes))), []
+    """The layout after a reshape. Each new axis, from the last, takes factors until it is full, and may cut one."""
+    pending = list(merged(factors_of(axes)))
+    result = []
     if isinstance(math.prod(shape), int) and not isinstance(size_of(pending), int):
         raise NoMatchError("fixes a size that its input leaves open; export with static shapes, or avoid the constant")
     for size in reversed(shape):
@@ -156,7 +171,8 @@ def readings(shape: tuple[Size, ...], n: int) -> tuple[Axes, ...]:
 def _readings(shape: Sequence[Size], n: int) -> Iterator[Axes]:
     if 0 in shape or not 2 <= len(shape) <= 6:
         return
-    last, streams = len(shape) - 1, Factor(Role.SMALL, n)
+    last = len(shape) - 1
+    streams = Factor(Role.SMALL, n)
     places = [i for i in reversed(range(last + 1)) if i == last or (isinstance(shape[i], int) and shape[i] > 1)]
     pairs = [(a, f) for f in places for a in reversed(range(last + 1))]
     for stream_axis, feature_axis in sorted(pairs, key=lambda pair: shape[pair[0]] != n or pair[0] == pair[1]):
@@ -192,6 +208,16 @@ def token_axes(axes: Axes) -> Axes:
     return tuple(kept) or ((),)
 
 
+def has_features(axes: Axes) -> bool:
+    return bool(factors_of(axes, Role.FEATURE))
+
+
+def width_of(axes: Axes) -> Size:
+    """The hidden size."""
+    return factors_of(axes, Role.FEATURE)[0].size
+
+
 def port_axes(port: schema.Port, tokens: Axes, n: int, width: Size) -> Axes:
+    """The layout that a node needs at `port`."""
     meanings = {"...": tokens, "N": (small(n),), "N*N": (small(n * n),), "D": ((Factor(Role.FEATURE, width),),)}
     return tuple(axis for name in port.layout.split(",") for axis in meanings[name])

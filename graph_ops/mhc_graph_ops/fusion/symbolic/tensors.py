@@ -6,40 +6,52 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mhc_graph_ops.analysis.sizes import Size, quotient
 from mhc_graph_ops.fusion.findings import NoMatchError
 from mhc_graph_ops.fusion.symbolic import layout
-from mhc_graph_ops.fusion.symbolic.algebra import Gate, Poly, Row, Vector
+from mhc_graph_ops.fusion.symbolic.algebra import GivenRow, GivenScalar, Poly, Source, Vector
 from mhc_graph_ops.fusion.symbolic.layout import Axes, Axis, Factor, Role
 
-__all__ = ["Tensor", "contract", "elementwise", "given", "join", "lift", "tensor_of"]
+__all__ = ["SymbolicTensor", "contract", "elementwise", "given", "join", "lift", "tensor_of"]
 
 _MAX_CELLS = 2**15
 
 
-class Tensor(NamedTuple):
+class SymbolicTensor(NamedTuple):
+    """One token's part of a tensor. For x of shape [B,S,4,D], `cells` has the shape [1,1,4,1]."""
+
     axes: Axes
     cells: np.ndarray  # of Poly, one dimension per axis
+
+    @property
+    def first(self) -> Poly:
+        """One cell, to tell what kind of tensor this is."""
+        return self.cells.flat[0]
+
+    def holds(self, cells: Sequence[Poly]) -> bool:
+        """Whether it has exactly these cells, in this order."""
+        pairs = zip(self.cells.flat, cells, strict=False)
+        return self.cells.size == len(cells) and all(own.terms == other.terms for own, other in pairs)
 
     def flat(self) -> list[Poly]:
         return list(self.cells.flat)
 
-    def map(self, function: Callable[[Poly], Poly]) -> Tensor:
+    def map(self, function: Callable[[Poly], Poly]) -> SymbolicTensor:
         return tensor_of(self.axes, list(map(function, self.cells.flat)))
 
-    def reshape(self, shape: Sequence[Size]) -> Tensor:
+    def reshape(self, shape: Sequence[Size]) -> SymbolicTensor:
         settled = self._settled()
         axes = layout.regroup(settled.axes, tuple(shape))
-        return Tensor(axes, settled.cells.reshape(layout.cell_shape(axes)))
+        return SymbolicTensor(axes, settled.cells.reshape(layout.cell_shape(axes)))
 
-    def transpose(self, order: Sequence[int]) -> Tensor:
-        return Tensor(tuple(self.axes[i] for i in order), self.cells.transpose(order))
+    def transpose(self, order: Sequence[int]) -> SymbolicTensor:
+        return SymbolicTensor(tuple(self.axes[i] for i in order), self.cells.transpose(order))
 
-    def repeat(self, shape: Sequence[Size]) -> Tensor:
+    def repeat(self, shape: Sequence[Size]) -> SymbolicTensor:
         """Expand or Tile."""
         axes, cells = self._padded(len(shape))
         result: list[Axis] = []
@@ -52,17 +64,17 @@ class Tensor(NamedTuple):
                 _check_size((*result, axis, *axes[i + 1 :]))
                 cells = np.concatenate([cells] * int(copies or 1), i)
             result.append(axis)
-        return Tensor(tuple(result), cells)
+        return SymbolicTensor(tuple(result), cells)
 
-    def conform(self, axes: Axes) -> Tensor:
+    def conform(self, axes: Axes) -> SymbolicTensor:
         """This tensor with its repeated axes taking the roles that `axes` gives them."""
         if len(axes) != len(self.axes) or any(
             _meet(a, b) != b or (b and not a) for a, b in zip(self.axes, axes, strict=True)
         ):
             raise NoMatchError("has another layout than its reader needs")
-        return Tensor(axes, np.broadcast_to(self.cells, layout.cell_shape(axes)))
+        return SymbolicTensor(axes, np.broadcast_to(self.cells, layout.cell_shape(axes)))
 
-    def take(self, axis: int, positions: Sequence[int]) -> Tensor:
+    def take(self, axis: int, positions: Sequence[int]) -> SymbolicTensor:
         """Slices whole streams or gates out of an axis."""
         axes, cells = self._settled()
         count, inner = _outer_count(axes[axis])
@@ -78,9 +90,11 @@ class Tensor(NamedTuple):
         outer = cells.reshape(*cells.shape[:axis], count, -1, *cells.shape[axis + 1 :])
         taken = (*axes[:axis], layout.merged(layout.small(len(starts)) + inner), *axes[axis + 1 :])
         _check_size(taken)
-        return Tensor(taken, outer.take([start // block for start in starts], axis).reshape(layout.cell_shape(taken)))
+        return SymbolicTensor(
+            taken, outer.take([start // block for start in starts], axis).reshape(layout.cell_shape(taken))
+        )
 
-    def reduce(self, axes: Sequence[int], function: Callable[[list[Poly]], Poly] | None = None) -> Tensor:
+    def reduce(self, axes: Sequence[int], function: Callable[[list[Poly]], Poly] | None = None) -> SymbolicTensor:
         """Sums, or applies `function`, over `axes`, which stay with size 1."""
         source = self._settled()
         reduced = [source.axes[i] for i in axes]
@@ -96,34 +110,36 @@ class Tensor(NamedTuple):
         cells = [function(list(group)) if function else sum(group[1:], group[0]) for group in groups]
         return tensor_of(tuple(() if i in axes else axis for i, axis in enumerate(source.axes)), cells)
 
-    def drop(self, axes: Sequence[int]) -> Tensor:
-        return Tensor(tuple(axis for i, axis in enumerate(self.axes) if i not in axes), self.cells.squeeze(tuple(axes)))
+    def drop(self, axes: Sequence[int]) -> SymbolicTensor:
+        return SymbolicTensor(
+            tuple(axis for i, axis in enumerate(self.axes) if i not in axes), self.cells.squeeze(tuple(axes))
+        )
 
-    def _padded(self, rank: int) -> Tensor:
+    def _padded(self, rank: int) -> SymbolicTensor:
         missing = rank - len(self.axes)
-        return Tensor(((),) * missing + self.axes, self.cells.reshape((1,) * missing + self.cells.shape))
+        return SymbolicTensor(((),) * missing + self.axes, self.cells.reshape((1,) * missing + self.cells.shape))
 
-    def _settled(self) -> Tensor:
+    def _settled(self) -> SymbolicTensor:
         """Repeated axes that nothing has claimed count streams or gates."""
         if not any(map(_is_repeat, self.axes)):
             return self
         return self.conform(tuple(layout.small(axis[0].size) if _is_repeat(axis) else axis for axis in self.axes))
 
 
-def tensor_of(axes: Axes, cells: Sequence[Poly]) -> Tensor:
-    return Tensor(axes, np.fromiter(cells, object, len(cells)).reshape(layout.cell_shape(axes)))
+def tensor_of(axes: Axes, cells: Sequence[Poly]) -> SymbolicTensor:
+    return SymbolicTensor(axes, np.fromiter(cells, object, len(cells)).reshape(layout.cell_shape(axes)))
 
 
-def given(source: Any, axes: Axes) -> Tensor:
+def given(source: Source, axes: Axes) -> SymbolicTensor:
     """A tensor of which nothing is known but its layout."""
     _check_size(axes)
-    kind = Row if layout.factors_of(axes, Role.FEATURE) else Gate
+    kind = GivenRow if layout.factors_of(axes, Role.FEATURE) else GivenScalar
     count = math.prod(layout.cell_shape(axes))
-    return tensor_of(axes, [Poly.of(kind.new(source=source, index=index)) for index in range(count)])
+    return tensor_of(axes, [Poly.of(kind(source, index)) for index in range(count)])
 
 
-def lift(array: np.ndarray, axes: Axes, *, drop_zeros: bool) -> Tensor:
-    """A constant, read with the given layout."""
+def lift(array: np.ndarray, axes: Axes, *, drop_zeros: bool) -> SymbolicTensor:
+    """A constant, read with the given layout. `drop_zeros` makes a hidden vector of zeros the number 0."""
     _check_size(axes)
     sizes = []
     for i, axis in enumerate(axes):
@@ -144,18 +160,21 @@ def lift(array: np.ndarray, axes: Axes, *, drop_zeros: bool) -> Tensor:
         raise NoMatchError("mixes the hidden size with itself")
     rows = np.moveaxis(array, features[0], -1).reshape(-1, factors[features[0]].size)
     zero = Poly.number(0)
-    return tensor_of(axes, [zero if drop_zeros and not row.any() else Poly.of(Vector.new(array=row)) for row in rows])
+    return tensor_of(axes, [zero if drop_zeros and not row.any() else Poly.of(Vector(row)) for row in rows])
 
 
-def elementwise(function: Callable[[Poly, Poly], Poly], left: Tensor, right: Tensor) -> Tensor:
+def elementwise(function: Callable[[Poly, Poly], Poly], left: SymbolicTensor, right: SymbolicTensor) -> SymbolicTensor:
     rank = max(len(left.axes), len(right.axes))
-    left, right = left._padded(rank), right._padded(rank)
+    left = left._padded(rank)
+    right = right._padded(rank)
     axes = tuple(map(_meet, left.axes, right.axes))
     _check_size(axes)
     return tensor_of(axes, [function(*pair) for pair in np.broadcast(left.cells, right.cells)])
 
 
-def contract(operands: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], result: Sequence[Hashable]) -> Tensor:
+def contract(
+    operands: Sequence[SymbolicTensor], labels: Sequence[Sequence[Hashable]], result: Sequence[Hashable]
+) -> SymbolicTensor:
     """Einsum."""
     order = list(dict.fromkeys([*result, *(label for own in labels for label in own)]))
     product = None
@@ -172,7 +191,7 @@ def contract(operands: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], r
     return product.reduce(summed).drop(summed) if summed else product
 
 
-def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+def join(parts: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
     """Concat."""
     parts = [part._settled() for part in parts]
     counts, inners = zip(*(_outer_count(part.axes[axis]) for part in parts), strict=True)
@@ -181,7 +200,7 @@ def join(parts: Sequence[Tensor], axis: int) -> Tensor:
         raise NoMatchError("joins tensors of different layouts")
     axes = (*parts[0].axes[:axis], layout.merged(layout.small(sum(counts)) + inners[0]), *parts[0].axes[axis + 1 :])
     _check_size(axes)
-    return Tensor(axes, np.concatenate([part.cells for part in parts], axis))
+    return SymbolicTensor(axes, np.concatenate([part.cells for part in parts], axis))
 
 
 def _is_repeat(axis: Axis) -> bool:
@@ -189,6 +208,7 @@ def _is_repeat(axis: Axis) -> bool:
 
 
 def _meet(left: Axis, right: Axis) -> Axis:
+    """The axis that results when two are broadcast together."""
     if left == right or not right or not left:
         return left or right
     if (_is_repeat(left) or _is_repeat(right)) and layout.size_of(left) == layout.size_of(right):
@@ -197,6 +217,7 @@ def _meet(left: Axis, right: Axis) -> Axis:
 
 
 def _outer_count(axis: Axis) -> tuple[int, Axis]:
+    """How many streams or gates the axis counts outermost, and the rest of it: (4, D) for a packed 4*D."""
     return (axis[0].size, axis[1:]) if axis and axis[0].role is Role.SMALL else (1, axis)
 
 

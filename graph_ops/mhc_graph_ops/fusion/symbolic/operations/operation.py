@@ -1,22 +1,24 @@
-"""What a step is, and the view of a node that builds one."""
+"""What an operation is, and the reader of a node that one is described from."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from mhc_graph_ops.analysis.sizes import Size
 from mhc_graph_ops.fusion.findings import NoMatchError
 from mhc_graph_ops.fusion.symbolic.facts import Facts
-from mhc_graph_ops.fusion.symbolic.tensors import Tensor
+from mhc_graph_ops.fusion.symbolic.tensors import SymbolicTensor
 
-__all__ = ["Call", "Kind", "Labels", "Step"]
+__all__ = ["Kind", "Labels", "NodeReader", "Operation"]
 
 Labels = Sequence[Hashable]
+_T = TypeVar("_T")
 
 
 class Kind(enum.Enum):
@@ -29,19 +31,22 @@ class Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """`labels` name each operand's axes, then the result's, as in einsum. Without them, axes line up from the right."""
+class Operation:
+    """What one node does to symbolic tensors. `run` takes a tensor for each of `operands`.
+
+    `labels` name each operand's axes, then the result's, as in einsum. Without them, axes line up from the right.
+    """
 
     kind: Kind
     operands: Sequence[ir.Value]
-    run: Callable[..., Tensor]
+    run: Callable[..., SymbolicTensor]
     labels: Sequence[Labels] | None = None
     growth: float = 1.0  # of an exponential, the logarithm of its base
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """One result of one node."""
+class NodeReader:
+    """Reads the inputs and attributes of the node that computes `result`."""
 
     facts: Facts
     node: ir.Node
@@ -52,10 +57,11 @@ class Call:
         return [value for value in self.node.inputs if value is not None]
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Size, ...]:
+        """The first input's."""
         return self.facts.shape(self.inputs[0])
 
-    def attribute(self, name: str, default: Any = None) -> Any:
+    def attribute(self, name: str, default: _T) -> _T:
         attribute = self.node.attributes.get(name)
         return default if attribute is None else attribute.value
 

@@ -1,0 +1,40 @@
+"""The closed list of operators that fusion can follow, each as an operation on symbolic tensors."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from mhc_graph_ops.fusion.findings import NoMatchError, Reached
+from mhc_graph_ops.fusion.symbolic.facts import Facts
+from mhc_graph_ops.fusion.symbolic.operations import arithmetic, contractions, views
+from mhc_graph_ops.fusion.symbolic.operations.arithmetic import CLAMPS, RMS_NORMS
+from mhc_graph_ops.fusion.symbolic.operations.operation import Kind, NodeReader, Operation
+from mhc_graph_ops.fusion.symbolic.operations.views import RESHAPES
+
+__all__ = ["CONTRACTIONS", "RESHAPES", "RMS_NORMS", "VIEWS", "Kind", "Operation", "describe"]
+
+VIEWS = RESHAPES | {"Expand", "Gather", "SequenceAt", "Slice", "Split", "SplitToSequence", "Tile", "Transpose"}
+CONTRACTIONS = set(contractions.DESCRIBERS)
+
+_DESCRIBERS = views.DESCRIBERS | arithmetic.DESCRIBERS | contractions.DESCRIBERS
+_ADVICE = {
+    "Min": CLAMPS,
+    "Where": "masks or clamps a value, which mHC does not",
+    **dict.fromkeys(("Loop", "Scan", "If"), "hides part of the site in control flow; export it unrolled"),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), "assigns into a tensor; stack the pieces instead"),
+}
+
+
+def describe(result: ir.Value, facts: Facts) -> Operation:
+    """The operation that computes `result`. Raises NoMatchError for anything outside the list."""
+    node = result.producer()
+    if node is None or not facts.is_local(node):
+        raise NoMatchError("is computed outside this graph")
+    describer = _DESCRIBERS.get(node.op_type) if node.domain == "" else None
+    if describer is None:
+        raise NoMatchError(_ADVICE.get(node.op_type, "is not part of mHC's formulas"), reached=Reached.OPERATOR)
+    if any(attribute.is_ref() for attribute in node.attributes.values()):
+        raise NoMatchError("takes an attribute from the function's caller")
+    if result.index() and node.op_type != "Split":
+        raise NoMatchError("has a second result that mHC does not compute")
+    return describer(NodeReader(facts, node, result))
