@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.analysis.evaluation import evaluate_node
 from mhc_graph_ops.analysis.shapes import Shapes
-from mhc_graph_ops.analysis.single_node import result_type
+from mhc_graph_ops.analysis.single_node import result_types
 from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["MAX_FOLDED_BYTES", "Constants"]
@@ -154,7 +154,7 @@ class Constants:
             if array.size <= 16:
                 contents[index] = onnx.numpy_helper.from_array(array)
         opset = max(self._opset, 22) if node.op_type == "Softplus" else self._opset
-        result = result_type(node, opset, types, contents)
+        result = result_types(node, opset, types, contents)[0]
         dims = result.tensor_type.shape.dim
         if not result.tensor_type.HasField("shape") or not all(dim.HasField("dim_value") for dim in dims):
             raise _CannotFoldError

@@ -67,7 +67,7 @@ class Context(onnx_shape_inference.ShapeInferenceContext):
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
         rank = max(map(len, shapes))
-        padded = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
+        padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         return list(map(self.join, zip(*padded, strict=True)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
+import onnx
 import onnx_ir as ir
 import onnx_shape_inference
 
@@ -13,6 +14,7 @@ from mhc_graph_ops.analysis.inference.context import Context
 from mhc_graph_ops.analysis.inference.control_flow import CONTROL_FLOW_RULES, type_body_inputs
 from mhc_graph_ops.analysis.inference.declarations import Declarations
 from mhc_graph_ops.analysis.inference.shape_rules import SHAPE_RULES, broadcast_inputs
+from mhc_graph_ops.analysis.single_node import infer_node
 from mhc_graph_ops.graph.traversal import subgraphs
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import label
@@ -72,14 +74,16 @@ class Inference:
         except Exception as error:  # a malformed node can raise anything, and so can a fault in the library
             self.failures[node] = error
             _clear_shapes(node)
+        if any(value.name and value.type is None for value in node.outputs):
+            self._ask_onnx(node)
         for value, declared in zip(node.outputs, declared_shapes, strict=True):
             value.shape = self._declarations.merge(value.shape, declared)
             self.context.name_anonymous_dims(value)
             self._declarations.note_symbols(value.shape)
 
     def _infer(self, node: ir.Node) -> None:
-        if any(attribute.is_ref() for attribute in node.attributes.values()):
-            return  # it is in a function, and each call gives it other attributes
+        if _has_references(node):
+            return
         if node.domain == schema.DOMAIN:
             _infer_mhc_node(node)
         elif node.domain != "":
@@ -89,9 +93,9 @@ class Inference:
                 value.shape = None
         elif node.op_type in CONTROL_FLOW_RULES:
             CONTROL_FLOW_RULES[node.op_type](self.context, node)
-        elif node.op_type in _ARITHMETIC and _computes_on_floats(node):
+        elif node.op_type in _ARITHMETIC and (dtype := _float_type(node.inputs[0])) is not None:
             # Most nodes are of this kind. The library would be slower, and would follow 7.0 / 2.0 as integers.
-            node.outputs[0].dtype = node.inputs[0].dtype  # type: ignore[union-attr]
+            node.outputs[0].dtype = dtype
             broadcast_inputs(self.context, node)
         else:
             self._ask_library(node)
@@ -102,6 +106,17 @@ class Inference:
         rule = onnx_shape_inference.registry.get(node.domain, node.op_type, version=version)
         if rule is not None:
             rule(self.context, node)
+
+    def _ask_onnx(self, node: ir.Node) -> None:
+        """onnx knows operators that are newer than the library. It does no arithmetic on dynamic sizes."""
+        is_standard = node.domain == "" and onnx.defs.has(node.op_type, self.context.opset)
+        is_typed = all(value is None or value.type is not None for value in node.inputs)
+        if not is_standard or not is_typed or _has_references(node) or any(subgraphs(node)):
+            return
+        try:
+            infer_node(node, self.context.opset)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as refusal:
+            logger.debug("onnx's inference refused %s: %s", label(node), refusal)
 
     def _correct(self, node: ir.Node) -> None:
         if node.op_type in SHAPE_RULES:
@@ -117,9 +132,15 @@ def _clear_shapes(node: ir.Node) -> None:
         value.shape = None
 
 
-def _computes_on_floats(node: ir.Node) -> bool:
-    first = node.inputs[0]
-    return first is not None and first.dtype is not None and first.dtype.is_floating_point()
+def _has_references(node: ir.Node) -> bool:
+    """Whether the node is in a function, and each call gives it other attributes."""
+    return any(attribute.is_ref() for attribute in node.attributes.values())
+
+
+def _float_type(value: ir.Value | None) -> ir.DataType | None:
+    if value is None or value.dtype is None or not value.dtype.is_floating_point():
+        return None
+    return value.dtype
 
 
 def _infer_mhc_node(node: ir.Node) -> None:

@@ -78,7 +78,8 @@ def _spelled_shape(context: Context, value: ir.Value | None) -> list[Dim] | None
     contents = context.contents(value)
     if contents is not None:
         return contents
-    (length,) = _dims(value) or [None]
+    dims = _dims(value)
+    length = dims[0] if dims else None
     if not isinstance(length, int) or length > MAX_SHAPE_LENGTH:
         return None
     return [context.new_symbolic_dim() for _ in range(length)]
@@ -174,7 +175,8 @@ def _pad(context: Context, node: ir.Node) -> None:
 
 def _sequence_at(context: Context, node: ir.Node) -> None:
     """10. A piece of a split tensor, as torch writes `chunk`. Piece 2 of [p,8] in threes along axis 1 is [p,2]."""
-    split = node.inputs[0] and node.inputs[0].producer()
+    sequence = node.inputs[0]
+    split = None if sequence is None else sequence.producer()
     position = context.integers(node.inputs[1])
     if split is None or split.op_type != "SplitToSequence" or position is None:
         return
@@ -199,10 +201,34 @@ def _sequence_at(context: Context, node: ir.Node) -> None:
     _set_shape(node.outputs[0], dims)
 
 
+def _pool(_: Context, node: ir.Node) -> None:
+    """11. With ceil_mode, a last window that would start in the padding is dropped. Whether it does depends on p."""
+    for value in node.outputs if node.attributes.get_int("ceil_mode", 0) else ():
+        dims = _dims(value) or []
+        _forget_sizes(value, [axis for axis in range(2, len(dims)) if not isinstance(dims[axis], int)])
+
+
+def _causal_conv(_: Context, node: ir.Node) -> None:
+    """12. A kernel of 3 with a dilation of 2 keeps a state of 4, not 2. The library knows no dilation."""
+    for state in node.outputs[1:]:
+        _forget_sizes(state, [2])
+
+
+def _unique(_: Context, node: ir.Node) -> None:
+    """13. Unique along an axis keeps the others. The unique rows of [p,8] are [?,8], not [?]."""
+    axis = node.attributes.get_int("axis")
+    if axis is not None:
+        result = node.outputs[0]
+        _set_shape(result, _dims(node.inputs[0]))
+        _forget_sizes(result, [axis, axis + len(result.shape or ())])
+
+
 SHAPE_RULES: dict[str, Callable[[Context, ir.Node], None]] = {
     **dict.fromkeys(("Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"), broadcast_inputs),
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Where"), broadcast_inputs),
     **dict.fromkeys(("And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Or", "Xor"), broadcast_inputs),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    "CausalConvWithState": _causal_conv,
     "ConstantOfShape": _constant_of_shape,
     "Einsum": _einsum,
     "Expand": _expand,
@@ -213,4 +239,5 @@ SHAPE_RULES: dict[str, Callable[[Context, ir.Node], None]] = {
     "Split": _split,
     "Squeeze": _squeeze,
     "StringConcat": broadcast_inputs,
+    "Unique": _unique,
 }
