@@ -85,6 +85,35 @@ def test_an_import_that_no_node_uses(tmp_path):
     assert mhc_onnx_command("run", tmp_path / "optimised.onnx").status == 0
 
 
+def with_minus_one_for_a_dynamic_axis():
+    return parse_model("g (float[-1] x) => (float[-1] y) <float[2] w = {1, 1}> { t = Mul (x, w)  y = Neg (t) }")
+
+
+def with_a_tools_own_attribute():
+    model = parse_model("g (float[2] x) => (float[2] y) { y = Neg (x) }")
+    model.graph.node[0].attribute.append(helper.make_attribute("__note", 1))
+    return model
+
+
+def with_standard_operators_only_in_a_function():
+    model = parse_model("""g (float[2] x) => (float[2] y) { y = local.F (x) }
+        <domain: "local", opset_import: ["": 18]> F (a) => (b) { b = Neg (a) }""")
+    del model.opset_import[0]
+    return model
+
+
+@pytest.mark.parametrize(
+    "build", [with_minus_one_for_a_dynamic_axis, with_a_tools_own_attribute, with_standard_operators_only_in_a_function]
+)
+def test_habits_of_other_converters(tmp_path, build):
+    feeds = {"x": np.array([1, 2], np.float32)}
+    onnx.save(build(), tmp_path / "in.onnx")
+    mhc_onnx.lower(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    for name in ("in.onnx", "out.onnx"):
+        assert ort.InferenceSession(tmp_path / name).run(None, feeds)[0].tolist() == [-1, -2]
+        assert mhc_onnx.Session(tmp_path / name).run(None, feeds)[0].tolist() == [-1, -2]
+
+
 def test_overlapping_calls_put_the_garbage_collector_back():
     before = gc.get_threshold()
     calls = [collecting_rarely(), collecting_rarely()]

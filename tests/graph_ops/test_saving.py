@@ -18,6 +18,8 @@ from support.cli import mhc_onnx_command
 from support.operators import chain_model, one_node_model, random_inputs
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 4, 32), np.float32)}
+SOC = ["--soc", "Ascend910B3", "--lower-unsupported"]
+DRY_RUN = [*SOC, "--dry-run", "--input-shapes", "x:[1,3,4,32]"]
 
 
 @pytest.fixture
@@ -200,3 +202,54 @@ def test_a_model_that_fails_the_checker_is_only_written_on_request(tmp_path):
     assert "VendorTanh" in result.err
     assert "--no-check" in result.err
     assert mhc_onnx_command(*arguments, "--no-check").status == 0
+
+
+def test_another_models_data_file_is_refused_as_an_output(source):
+    with pytest.raises(mhc_onnx.MhcError, match=f"would overwrite the weights of '{source}'"):
+        mhc_onnx.fuse(chain_model(), f"{source}.data")
+    assert_whole(source)
+
+
+@pytest.mark.parametrize(
+    ("location", "arguments"),
+    [
+        ("data.png", ["compare", "in.onnx", "in.onnx", "--plot", "data.png"]),
+        ("y.npy", ["run", "in.onnx", "--output", "."]),
+        ("data.npz", ["run", "in.onnx", "--save-inputs", "data.npz"]),
+        ("data", ["ascend", "prepare", "in.onnx", "data", *SOC]),
+        ("data", ["ascend", "prepare", "in.onnx", "in.onnx", *SOC]),
+        ("data.om", ["ascend", "compile", "in.onnx", "data.om", *DRY_RUN]),
+        ("inputs/x.bin", ["ascend", "compile", "in.onnx", "out.om", "--test-data", ".", *DRY_RUN]),
+    ],
+)
+def test_no_kind_of_output_replaces_a_file_of_the_input(tmp_path, monkeypatch, location, arguments):
+    monkeypatch.chdir(tmp_path)
+    Path("inputs").mkdir()
+    onnx.save(chain_model(), "in.onnx", save_as_external_data=True, location=location)
+    result = mhc_onnx_command(*arguments)
+    assert (result.status, "would overwrite the" in result.err) == (2, True), result.err
+    assert_whole("in.onnx")
+
+
+def test_weights_that_were_replaced_after_loading_are_not_written(source, tmp_path):
+    model = load(source)
+    data = Path(f"{source}.data")
+    other = tmp_path / "other"
+    other.write_bytes(data.read_bytes()[::-1])
+    other.replace(data)
+    for loaded in (model, model.clone()):
+        with pytest.raises(mhc_onnx.MhcError, match="changed while it was being read"):
+            save(loaded, tmp_path / "out.onnx", check=False)
+
+
+def test_a_stop_between_the_two_moves_leaves_no_unused_data_file(source, monkeypatch):
+    def replace(path, target, replace=Path.replace):
+        if target.suffix == ".onnx":
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    before = contents(source.parent)
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        mhc_onnx.fuse(source, source)
+    assert contents(source.parent) == before

@@ -74,6 +74,9 @@ def _checked(model: ir.Model, name: str) -> ir.Model:
     for imports in _opset_imports(model):
         if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
             imports.setdefault("", imports.pop("ai.onnx"))
+    for function in model.functions.values():
+        if "" in function.opset_imports:  # a graph that only calls functions need not import it
+            model.opset_imports.setdefault("", function.opset_imports[""])
     check_structure(model, name)
     _check_operators(model, name)
     return model

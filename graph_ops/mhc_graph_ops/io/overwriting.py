@@ -32,11 +32,14 @@ def refuse_overwriting(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) 
     """`outputs` are the files and folders that are about to be replaced whole. One is refused if it is, or holds:
 
     1. one of `inputs`, under any name: "./a.onnx" is "a.onnx", and so is a link to it;
-    2. the data file of another model, as "b.onnx.data" is in `fuse a.onnx b.onnx.data`.
+    2. the data file of another model, as "b.onnx.data" is in `fuse a.onnx b.onnx.data`;
+    3. the manifest of a folder of stages, without the rest of that folder.
     """
     existing = [Path(output) for output in outputs if os.path.exists(output)]  # noqa: PTH110 (Path's can raise)
     needed = [Path(file) for file in inputs]
     for output in existing:
+        if output.name == MANIFEST:
+            raise MhcError(f"Cannot write '{output}': that would overwrite the manifest of its folder. {_REMEDY}")
         for file in needed:
             if _is_or_holds(output, file):
                 raise MhcError(f"Cannot write '{output}': that would overwrite the input '{file}'. {_REMEDY}")

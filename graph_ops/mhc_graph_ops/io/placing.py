@@ -41,20 +41,29 @@ def put_in_place(
     with _one_at_a_time(target.parent):
         earlier = data_files_named_by(target)
         is_link = target.is_symlink()
-        if data_name is not None and staged.with_name(data_name).exists():
-            data = staged.with_name(data_name)
-            name = unused_data_name(target)
-            if name != data_name:
-                _point_at(staged, name)
-            _restrict_like(data, [target, *earlier])
-            move(data, target.with_name(name))
         _restrict_like(staged, [target])
-        move(staged, target)
+        if data_name is not None and staged.with_name(data_name).exists():
+            _restrict_like(staged.with_name(data_name), [target, *earlier])
+            _move_with_data(staged, staged.with_name(data_name), target)
+        else:
+            move(staged, target)
         if not is_link:  # only the link was replaced, and the model that it led to keeps its data
             with contextlib.suppress(OSError):  # the model is written; a leftover file is only waste
                 _delete_unused(earlier.difference(spared), target)
         if alongside is not None:
             alongside()
+
+
+def _move_with_data(staged: Path, data: Path, target: Path) -> None:
+    placed = target.with_name(unused_data_name(target))
+    if placed.name != data.name:
+        _point_at(staged, placed.name)
+    try:
+        move(data, placed)
+        move(staged, target)
+    finally:
+        if staged.exists() and not data.exists():  # stopped in between, so no model uses it
+            placed.rename(data)
 
 
 def unused_data_name(target: Path) -> str:

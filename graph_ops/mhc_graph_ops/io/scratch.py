@@ -16,8 +16,13 @@ __all__ = ["scratch_folder"]
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """An empty folder in `parent`, from which a rename stays on one disk, or else among the temporary files."""
-    with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=parent) as name:
-        yield Path(name)
+    with _unwinding_on_sigterm():
+        folder = tempfile.TemporaryDirectory(prefix=".mhc-onnx-partial-", dir=parent)
+        try:
+            with folder as name:
+                yield Path(name)
+        finally:
+            folder.cleanup()  # again, in case a signal cut the first one short
 
 
 @contextlib.contextmanager

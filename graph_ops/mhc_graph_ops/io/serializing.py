@@ -23,10 +23,11 @@ _MAP = "mhc-onnx.map"
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """`proto` is left as it is."""
-    if has_sparse_tensors(proto) or any(kind.HasField("map_type") for kind in types(proto)):
+    if has_sparse_tensors(proto) or _has_maps(proto) or _has_negative_sizes(proto):
         proto = copy.deepcopy(proto)
         densify(proto)
         _disguise_maps(proto)
+        _clear_negative_sizes(proto)
     model = ir.serde.deserialize_model(proto)
     _type_function_inputs(model, proto)
     return model
@@ -42,6 +43,23 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         if isinstance(body, onnx.GraphProto):
             _drop_repeats(body.quantization_annotation)
     return proto
+
+
+def _has_negative_sizes(proto: onnx.ModelProto) -> bool:
+    """Some converters write -1 for a dynamic axis, and onnxruntime takes it for one."""
+    ports = (*proto.graph.input, *proto.graph.output)
+    return any(dim.dim_value < 0 for port in ports for dim in port.type.tensor_type.shape.dim)
+
+
+def _clear_negative_sizes(proto: onnx.ModelProto) -> None:
+    for kind in types(proto):
+        for dim in kind.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
+
+
+def _has_maps(proto: onnx.ModelProto) -> bool:
+    return any(kind.HasField("map_type") for kind in types(proto))
 
 
 def _disguise_maps(proto: onnx.ModelProto) -> None:

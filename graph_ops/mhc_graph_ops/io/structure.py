@@ -77,9 +77,12 @@ def _node_fault(node: ir.Node, opset: int | None) -> str | None:
     if definition is None:
         return None
     inputs, outputs, attributes = definition
-    if len(node.inputs) not in inputs or len(node.outputs) not in outputs or (inputs.start and node.inputs[0] is None):
+    lacks_first = inputs.start and node.inputs[:1] == (None,) and node.op_type != "Scan"  # optional at opset 8
+    if len(node.inputs) not in inputs or len(node.outputs) not in outputs or lacks_first:
         return f"has the wrong number of inputs or outputs for opset {opset}"
     for key, attribute in node.attributes.items():
+        if key.startswith("__"):  # onnx leaves these to tools
+            continue
         if key not in attributes or attribute.type.name != attributes[key].type.name:
             return f"has an attribute '{key}' of a name or type that opset {opset} does not define"
     missing = [key for key, attribute in attributes.items() if attribute.required and key not in node.attributes]
