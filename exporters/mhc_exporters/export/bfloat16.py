@@ -4,17 +4,17 @@ import functools
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
+from mhc_graph_ops.passes.running import GraphPass
 from mhc_graph_ops.passes.widening import widen_nodes
 
 __all__ = ["widen_invalid_bfloat16"]
 
 
-def widen_invalid_bfloat16(model: ir.Model) -> None:
+@GraphPass
+def widen_invalid_bfloat16(model: ir.Model) -> bool:
     """Where the opset has no bfloat16 form of an operator, computes it in float32 and rounds, as PyTorch does."""
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    widen_nodes(model, functools.partial(_lacks_bfloat16, opset=model.opset_imports[""]))
+    return widen_nodes(model, functools.partial(_lacks_bfloat16, opset=model.opset_imports[""]))
 
 
 def _lacks_bfloat16(node: ir.Node, opset: int) -> bool:

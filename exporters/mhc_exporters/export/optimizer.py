@@ -1,17 +1,14 @@
 """Tidying an exported graph without changing what it computes."""
 
-import ast
-
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.traversal import all_nodes
-from mhc_graph_ops.ops.nodes import mhc_nodes
+from mhc_graph_ops.passes.running import GraphPass, run_passes
+from mhc_graph_ops.progress import progress
 
-__all__ = ["name_nodes", "optimize"]
+__all__ = ["optimize_exactly"]
 
 # onnxscript's default list also drops `x + c` for |c| <= 1e-8 and `x * c` for c within 1e-5 of 1, and so epsilons.
 _EXACT_RULES = (
@@ -24,15 +21,24 @@ _EXACT_RULES = (
 )
 
 
-def optimize(model: ir.Model) -> None:
+@GraphPass
+def _fold_constants(model: ir.Model) -> bool:
+    return optimizer.fold_constants(model, onnx_shape_inference=True).modified
+
+
+@GraphPass
+def optimize_exactly(model: ir.Model) -> bool:
     """Inlines functions, folds constants, and removes repeated and idle nodes."""
-    passes.InlinePass()(model)
-    for _ in range(2):  # shapes found in one round let more fold in the next
-        optimizer.fold_constants(model, onnx_shape_inference=True)
-        rewriter.RewritePass(_EXACT_RULES)(model)
-        passes.IdentityEliminationPass()(model)
-        passes.RemoveUnusedNodesPass()(model)
-    ir.passes.Sequential(
+    simplify = [
+        _fold_constants,
+        rewriter.RewritePass(_EXACT_RULES),
+        passes.IdentityEliminationPass(),
+        passes.RemoveUnusedNodesPass(),
+    ]
+    in_order = [
+        passes.InlinePass(),
+        *simplify,
+        *simplify,  # shapes found in one round let more fold in the next
         passes.RemoveUnusedFunctionsPass(),
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -40,15 +46,6 @@ def optimize(model: ir.Model) -> None:
         passes.CommonSubexpressionEliminationPass(),
         passes.OutputFixPass(),
         passes.NameFixPass(),
-    )(model)
-
-
-def name_nodes(model: ir.Model) -> None:
-    """Names the mHC nodes that dynamo wrote after their modules, and drops stack traces, which hold local paths."""
-    names = Names(model)
-    for node in mhc_nodes(model):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if len(scopes) >= 2:
-            node.name = names.fresh(f"{scopes[-2]}/{node.op_type}".lstrip("/"))
-    for node in all_nodes(model):
-        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
+    ]
+    with progress("Optimising"):
+        return bool(run_passes(model, in_order))

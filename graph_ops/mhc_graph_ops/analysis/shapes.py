@@ -95,10 +95,6 @@ class Shapes:
         if source in self._integers:
             self._integers[target] = self._integers[source]
 
-    def leave_unnamed(self, size: Size) -> None:
-        """Runtimes take sizes of one name to be equal, so a size that may have been broadcast gets none."""
-        self._symbols.forget_names(size)
-
     def annotate_type(self, value: ir.Value) -> None:
         """Writes the inferred type on `value`, if there is one."""
         if value in self._types and value.type != self._types[value]:

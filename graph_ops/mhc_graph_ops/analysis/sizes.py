@@ -97,10 +97,6 @@ class Symbols:
         self._theirs[ours] = name
         return ours
 
-    def forget_names(self, size: Size) -> None:
-        for ours in _OUR_SYMBOL.findall(str(size)):
-            self._theirs.pop(ours, None)
-
     def spell(self, size: Size) -> int | str | None:
         """A size in the file's own names; None if it has a part that the file does not name."""
         if isinstance(size, int):

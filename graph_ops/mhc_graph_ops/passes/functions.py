@@ -15,7 +15,7 @@ from mhc_graph_ops.passes.experts import is_experts_function
 from mhc_graph_ops.passes.opset import raise_opset
 from mhc_graph_ops.passes.running import GraphPass
 
-__all__ = ["add_default_attributes", "attach_functions", "drop_definitions", "inline_functions"]
+__all__ = ["add_default_attributes", "attach_functions", "drop_definitions", "import_domain", "inline_functions"]
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 
@@ -63,6 +63,15 @@ def add_default_attributes(model: ir.Model) -> bool:
 def drop_definitions(model: ir.Model) -> bool:
     """Removes the definitions of our nodes, which are no part of the user's graph."""
     return detach_functions(model)
+
+
+@GraphPass
+def import_domain(model: ir.Model) -> bool:
+    """Lists our domain among the model's opsets, if it has any of our nodes."""
+    is_needed = model.opset_imports.get(schema.DOMAIN) != schema.VERSION and bool(mhc_nodes(model))
+    if is_needed:
+        model.opset_imports[schema.DOMAIN] = schema.VERSION
+    return is_needed
 
 
 @GraphPass

@@ -15,7 +15,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from mhc_exporters.export.exporting import DEFAULT_OPSET, finish
+from mhc_exporters.export.exporting import DEFAULT_OPSET
+from mhc_exporters.export.finishing import finish
 from mhc_exporters.export.tracing import trace
 from mhc_graph_ops.graph.editing import remove_unused
 from mhc_graph_ops.graph.traversal import all_nodes

@@ -18,7 +18,7 @@ from mhc_exporters.checkpoint.whole.padding import Padding
 from mhc_exporters.checkpoint.whole.step import refuse_other_layers
 from mhc_exporters.checkpoint.whole.tracing import drop_boundary_outputs, trace_model
 from mhc_exporters.checkpoint.whole.unused import count_left_over, count_unread
-from mhc_exporters.export.exporting import finish
+from mhc_exporters.export.finishing import finish
 from mhc_graph_ops.io import save
 from mhc_graph_ops.progress import progress
 

@@ -66,6 +66,8 @@ class Context(onnx_shape_inference.ShapeInferenceContext):
         return to_dim(self.broadcasts.join(map(to_size, candidates)))
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+        if all(shape == shapes[0] for shape in shapes):
+            return list(shapes[0])
         rank = max(map(len, shapes))
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         return list(map(self.join, zip(*padded, strict=True)))
