@@ -1,6 +1,7 @@
 """Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for kernels."""
 
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ def pretend(monkeypatch):
     def forget():
         npu_kernels._family.cache_clear()
         npu_kernels._function.cache_clear()
+        npu_kernels._takes_any_width.cache_clear()
         stand_in_vendor.calls.clear()
 
     def pretend(chip):
@@ -89,7 +91,8 @@ def test_intermediates_are_saved_only_for_a_backward_pass(pretend, operator, tra
         (A2, PRE_SINKHORN, (2, 4, 128), {"hc_eps": 0.0}),
         (A2, PRE, (2, 4, 128), {}),
         (A2, POST, (0, 4, 128), {}),
-        (ASCEND_950, PRE_SINKHORN, (2, 4, 128), {}),
+        (ASCEND_950, PRE_SINKHORN, (2, 4, 136), {}),
+        (ASCEND_950, POST, (2, 2, 128), {"requires_grad": True}),
         ("Ascend310P3", POST, (2, 4, 128), {}),
         ("Ascend9000", POST, (2, 4, 128), {}),
     ],
@@ -99,6 +102,29 @@ def test_outside_the_limits_our_formulas_serve(pretend, chip, operator, shape, o
     pretend(chip)
     call(operator, shape, **options)
     assert stand_in_vendor.calls == []
+
+
+@pytest.mark.parametrize(("operator", "shape"), [(PRE_SINKHORN, (1, 4, 5120)), (POST, (2, 2, 128))], ids=case_id)
+def test_the_950_takes_what_its_newest_kernels_take(pretend, operator, shape):
+    pretend(ASCEND_950)
+    call(operator, shape)
+    assert len(stand_in_vendor.calls) == 1
+
+
+def test_an_early_950_package_is_named_as_the_reason_for_running_unfused(pretend, monkeypatch):
+    pretend(ASCEND_950)
+    monkeypatch.setattr(npu_kernels, "_has_hf32_switch", lambda: False)
+    with pytest.warns(UserWarning, match="unfused at a hidden size of 5120"):
+        call(PRE_SINKHORN, (1, 4, 5120))
+    assert stand_in_vendor.calls == []
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_premix_without_a_gradient_follows_the_hf32_setting(pretend, monkeypatch, allowed):
+    pretend(A2)
+    monkeypatch.setattr(torch.cpu, "aclnn", types.SimpleNamespace(allow_hf32=allowed), raising=False)
+    call(PREMIX, (1, 4, 128))
+    assert [options["enable_hf32"] for _, _, options in stand_in_vendor.calls] == [allowed]
 
 
 def test_strided_gates_reach_the_kernel_dense(pretend):

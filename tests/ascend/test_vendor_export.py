@@ -75,6 +75,10 @@ def torch_npu_parts(x, *weights, gamma):
     return npu.npu_mhc_post(x, None, h_in, h_post), logits, *intermediates
 
 
+def torch_npu_without_mixing(x, phi, alpha, bias, gamma):
+    return tuple(npu.npu_mhc_pre(x, phi[:8], alpha[:2], bias[:8], gamma=gamma, out_flag=1, **EPSILONS))
+
+
 def recipes(x, *weights, gamma):
     h_in, post, comb = custom.npu_hc_pre(x, *weights, hc_sinkhorn_iters=ITERS, **EPSILONS)
     return custom.npu_hc_post(h_in.tanh(), x, post, comb)
@@ -131,6 +135,7 @@ def ours(graph):
         (cann_operators, FUSED),
         (cann_premix, {"MhcPreSinkhornPremix": 2}),
         (torch_npu_parts, {"MhcPre": 1}),
+        (torch_npu_without_mixing, {"MhcPre": 1}),
         (recipes, FUSED),
         (recipes_premix, {"MhcPreSinkhornPremix": 1}),
         (recipes_split, FUSED),

@@ -32,7 +32,10 @@ def split(mixes, rsqrt, alpha, bias, x, hc_eps, pre_mix=None):
     n, z = x.shape[-2], mixes * rsqrt
     h_pre = (z[..., :n] * alpha[0] + bias[:n]).sigmoid() + hc_eps
     h_post = 2 * (z[..., n : 2 * n] * alpha[1] + bias[n : 2 * n]).sigmoid()
-    logits = (z[..., 2 * n :] * alpha[2] + bias[2 * n :]).unflatten(-1, (n, n))
+    if len(alpha) == 2:
+        logits = z.new_zeros(*z.shape[:-1], n, n)
+    else:
+        logits = (z[..., 2 * n :] * alpha[2] + bias[2 * n :]).unflatten(-1, (n, n))
     h_in = torch.einsum("...n,...nd->...d", h_pre if pre_mix is None else pre_mix, x.float())
     return h_in.to(x.dtype), h_post, logits, h_pre
 
@@ -66,7 +69,7 @@ def hc_pre_sinkhorn(mixes, rsqrt, alpha, bias, x, hc_mult=4, num_iters=20, hc_ep
 
 
 def pre_sinkhorn(x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, pre_mix=None, enable_hf32=True):
-    calls.append(("mhc_pre_sinkhorn", (x,), {"out_flag": out_flag}))
+    calls.append(("mhc_pre_sinkhorn", (x,), {"out_flag": out_flag, "enable_hf32": enable_hf32}))
     h_in, h_post, h_res, h_pre = hc_pre(x, phi, alpha, bias, pre_mix, hc_mult, num_iters, norm_eps, hc_eps)
     return h_in, h_post, h_res.flatten(-2), h_pre, *(phi.new_empty(0) for _ in range(4))
 

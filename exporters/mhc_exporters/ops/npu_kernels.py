@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from mhc_ascend.chips.limits import KERNEL_TYPES, find_kernel
-from mhc_ascend.chips.names import Family, find_chip
+from mhc_ascend.chips.limits import KERNEL_TYPES, Family
+from mhc_ascend.chips.names import find_chip
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
@@ -36,6 +36,8 @@ def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: 
         return None
     # The vendor saves its intermediates whenever an input requires a gradient, even under no_grad.
     inputs = [tensor.contiguous() if torch.is_grad_enabled() else tensor.detach().contiguous() for tensor in inputs]
+    if _needs_gradient(*inputs) and not _has_backward(family, operator, x):
+        return None
     if x.dim() == 4:
         return _CALLS[operator](*inputs, **attributes)
     ports = zip(operator.inputs, inputs, strict=True)
@@ -46,25 +48,45 @@ def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: 
 @functools.cache
 def _family(device: torch.device) -> Family | None:
     try:
-        return find_chip(torch.get_device_module(device).get_device_name(device)).family
+        return find_chip(torch.get_device_module(device).get_device_name(device)).limits
     except MhcError:
         return None
 
 
 def _within_limits(family: Family, operator: schema.Operator, x: Tensor, attributes: Mapping[str, Any]) -> bool:
-    kernel = find_kernel(family, operator.name)
+    kernel = family.torch_kernel(operator.name)
     if kernel is None or x.numel() == 0 or str(x.dtype).removeprefix("torch.") not in KERNEL_TYPES:
         return False
-    if operator is schema.PRE and family is not Family.ASCEND_950:
-        return False  # torch_npu documents npu_mhc_pre for no other chip
     if "num_iters" in attributes and attributes["hc_eps"] == 0:
         return False  # the vendor's Sinkhorn can then give NaN
-    limits = (
-        (x.shape[-2], kernel.streams),
-        (x.shape[-1], kernel.widths_of_every_revision or kernel.widths),
-        (attributes.get("num_iters"), kernel.iterations),
-    )
-    return all(allowed is None or value in allowed for value, allowed in limits)
+    if not all(limit.is_met for limit in kernel.limits(x.shape[-2], x.shape[-1], attributes.get("num_iters"))):
+        return False
+    early_widths = kernel.widths_of_every_revision
+    return early_widths is None or x.shape[-1] in early_widths or _takes_any_width(x.shape[-1])
+
+
+@functools.cache
+def _takes_any_width(width: int) -> bool:
+    """The 950's early kernels refuse all but two hidden sizes. Those that take the rest came with `enable_hf32`."""
+    if _function("mhc_pre_sinkhorn") is None:
+        return False
+    if not _has_hf32_switch():
+        warnings.warn(
+            f"mhc_pre_sinkhorn runs unfused at a hidden size of {width}. Upgrade cann_ops_transformer and the operator "
+            "package for its NPU kernel.",
+            stacklevel=1,
+        )
+    return _has_hf32_switch()
+
+
+def _has_hf32_switch() -> bool:
+    declared = torch.ops.cann_ops_transformer.mhc_pre_sinkhorn.default._schema.arguments
+    return any(argument.name == "enable_hf32" for argument in declared)
+
+
+def _has_backward(family: Family, operator: schema.Operator, x: Tensor) -> bool:
+    kernel = family.torch_kernel(operator.name)
+    return kernel is not None and (kernel.streams_with_gradient is None or x.shape[-2] in kernel.streams_with_gradient)
 
 
 @functools.cache
@@ -95,7 +117,10 @@ def _pre_sinkhorn_premix(*inputs: Tensor, hc_mult: int, num_iters: int, hc_eps: 
     if _needs_gradient(*inputs):
         results = function(*arguments, pre_mix=inputs[4])
         return results if len(results) == 4 else None
-    return torch.ops.cann_ops_transformer.mhc_pre_sinkhorn(*arguments, False, pre_mix=inputs[4])[:4]
+    # The function would follow torch_npu.npu.aclnn.allow_hf32 for us, where the operator defaults to HF32.
+    settings = getattr(torch.get_device_module(inputs[0].device), "aclnn", None)
+    options = {"enable_hf32": bool(getattr(settings, "allow_hf32", True))} if _has_hf32_switch() else {}
+    return torch.ops.cann_ops_transformer.mhc_pre_sinkhorn(*arguments, False, pre_mix=inputs[4], **options)[:4]
 
 
 def _pre(*inputs: Tensor, hc_eps: float, norm_eps: float) -> _Results:
