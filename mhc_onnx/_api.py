@@ -1,11 +1,12 @@
 """The public names of `mhc_onnx`. Each must be described in docs/api.md."""
 
+from mhc_ascend.running import compare, generate, run
 from mhc_graph_ops.commands.convert import Census, ConversionReport, fuse, lower
-from mhc_graph_ops.commands.generate import GenerateReport, generate
+from mhc_graph_ops.commands.generate import GenerateReport
 from mhc_graph_ops.commands.inspect import Inspection, NodeSummary, PortSummary, inspect
-from mhc_graph_ops.commands.run import ArraySummary, RunReport, run
+from mhc_graph_ops.commands.run import ArraySummary, RunReport
 from mhc_graph_ops.commands.split import SplitReport, StageSummary, split
-from mhc_graph_ops.compare import Comparison, Difference, Divergence, SiteErrors, compare
+from mhc_graph_ops.compare import Comparison, Difference, Divergence, SiteErrors
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.fusion import Finding
 from mhc_graph_ops.runtime.decoder import Decoder

@@ -1,17 +1,18 @@
-"""mhc-onnx ascend check, prepare, plugin and compile"""
+"""mhc-onnx ascend check, prepare, plugin, compile and selftest"""
 
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
-from typing import TYPE_CHECKING
+from typing import Any
 
-from mhc_onnx.cli.options import Commands, add_command, help_layout
-from mhc_onnx.cli.output import print_json, print_line, print_table, print_unfolded
+from mhc_onnx.cli.ascend_reports import print_check, print_compilation, print_selftest
+from mhc_onnx.cli.options import Commands, add_command, add_strict, add_type_option, help_layout
+from mhc_onnx.cli.output import print_json, print_line, print_unfolded
 
-if TYPE_CHECKING:
-    from mhc_ascend.compile import Compilation
-    from mhc_ascend.prepare import Options, Report
+# The arguments that check, prepare and compile pass on under their own names.
+_SHARED = ("like", "cast", "lower_unsupported", "strict", "max_length", "chunk_size", "batch_size")
 
 
 def register(commands: Commands) -> None:
@@ -20,125 +21,115 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("ascend", help=summary, **help_layout(f"C{summary[1:]}", example))
     steps = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    _add_model(
-        add_command(steps, "check", run_check, "say whether a chip has a kernel for each mHC node", example=example)
-    )
+    summary = "say whether a chip has a kernel for each mHC node"
+    _add_model(add_command(steps, "check", _run_check, summary, example=example))
 
     example = "ascend prepare model.onnx atc.onnx --soc Ascend910B3"
-    parser = add_command(steps, "prepare", run_prepare, "write the copy of a model that ATC takes", example=example)
+    parser = add_command(steps, "prepare", _run_prepare, "write the copy of a model that ATC takes", example=example)
     _add_model(parser)
+    _add_kernel_options(parser)
     parser.add_argument("output", metavar="OUT.onnx")
-    _add_options(parser)
 
     summary = "build the ATC plugin against the installed CANN toolkit"
-    parser = add_command(steps, "plugin", run_plugin, summary, example="ascend plugin mhc_plugin")
+    parser = add_command(steps, "plugin", _run_plugin, summary, example="ascend plugin mhc_plugin")
     parser.add_argument("folder", metavar="DIR")
 
-    example = "ascend compile model.onnx model.om --soc Ascend910B3"
-    parser = add_command(steps, "compile", run_compile, "check, prepare, build the plugin and run ATC", example=example)
+    summary = "check, prepare, build the plugin and run ATC"
+    example = "ascend compile llm.onnx llm.om --soc Ascend910B3 --max-length 4096"
+    parser = add_command(steps, "compile", _run_compile, summary, example=example)
     _add_model(parser)
-    parser.add_argument("output", metavar="OUT", help="the .om file to write")
-    _add_options(parser)
+    _add_kernel_options(parser)
+    parser.add_argument("output", metavar="OUT", help="the .om file to write; for stages, a folder")
+    parser.add_argument("--test-data", metavar="DIR", help="also write inputs and CPU outputs, for ais_bench")
+    parser.add_argument("--dry-run", action="store_true", help="print the commands instead of running them")
     parser.add_argument(
+        "--atc-args", dest="atc_arguments", nargs=argparse.REMAINDER, default=[], help="pass all that follows to ATC"
+    )
+
+    summary = "try each node on this machine's CANN and NPU, for a bug report"
+    _add_chip(add_command(steps, "selftest", _run_selftest, summary, example="ascend selftest --soc Ascend910B3"))
+
+
+def _add_chip(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--soc",
+        required=True,
+        metavar="CHIP",
+        help="such as Ascend910B3, from `npu-smi info`; for an A3 or a 950, such as Ascend910_9382, the Chip Name and "
+        "NPU Name from `npu-smi info -t board -i ID -c 0`",
+    )
+    parser.add_argument("--like", metavar="CHIP", help="let an unknown chip through, with the limits of this one")
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder of stages")
+    _add_chip(parser)
+    add_strict(parser)
+    add_type_option(parser, "--cast", ("bfloat16", "float16"), "round the streams to 16 bits around float32 nodes")
+    parser.add_argument(
+        "--lower-unsupported", action="store_true", help="compute nodes without a kernel with standard operators"
+    )
+    shapes = parser.add_argument_group("the shapes")
+    shapes.add_argument("--max-length", type=int, metavar="L", help="fix a language model's caches at L tokens")
+    shapes.add_argument("--chunk-size", type=int, metavar="N", help="with it, the tokens in a prefill (default: 128)")
+    shapes.add_argument("--batch-size", type=int, metavar="N", help="with it, the texts in a batch (default: 1)")
+    shapes.add_argument(
         "--input-shapes",
         nargs="+",
         action="extend",
         default=[],
-        type=_named_range_shape,
+        type=_named_shape,
         metavar="NAME:[SHAPE]",
-        help="such as input_ids:[1,128] or input_ids:[1,1~4096]; other dynamic axes take any size",
-    )
-    parser.add_argument("--test-data", metavar="DIR", help="also write inputs and CPU outputs, for ais_bench")
-    parser.add_argument("--dry-run", action="store_true", help="print the commands instead of running them")
-    parser.add_argument("--atc-args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to ATC")
-
-
-def _named_range_shape(text: str) -> tuple[str, list[str]]:
-    from mhc_ascend.toolchain.input_shapes import named_range_shape
-
-    return named_range_shape(text)
-
-
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("--soc", required=True, metavar="CHIP", help="such as Ascend910B3; see `npu-smi info`")
-
-
-def _add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cast", choices=("bf16", "fp16"), help="round the streams to 16 bits around float32 nodes")
-    parser.add_argument(
-        "--lower-unsupported", action="store_true", help="compute nodes that have no kernel with standard operators"
-    )
-    parser.add_argument(
-        "--no-hf32", action="store_true", help="multiply by phi in full float32 (A2 and A3, newest operator package)"
-    )
-    parser.add_argument(
-        "--need-backward", action="store_true", help="fill the training outputs, if ATC refuses them empty"
+        help="such as x:[1,128] or x:[1,1~4096]; axes that these do not settle take any size",
     )
 
 
-def _options(args: argparse.Namespace) -> Options:
-    from mhc_ascend.prepare import Options
-
-    return Options(args.cast, args.lower_unsupported, args.no_hf32, args.need_backward)
-
-
-def _print_report(report: Report) -> None:
-    from mhc_ascend.prepare import NO_KERNEL
-
-    rows = [
-        (
-            node.name or "(unnamed)",
-            node.op_type,
-            node.outcome,
-            [f"{problem.what} is {problem.value}; allowed: {problem.allowed}" for problem in node.problems],
-        )
-        for node in report.nodes
-    ]
-    if rows:
-        print_table(["node", "operator", report.chip.name, "why"], rows)
-    refused = [node for node in report.nodes if node.outcome == NO_KERNEL]
-    for problem in dict.fromkeys(problem for node in refused for problem in node.problems):
-        print_line(f"Remedy for {problem.what} {problem.value}: {problem.remedy} (Limit from {problem.source}.)")
-    for obstacle in report.obstacles:
-        print_line(obstacle)
-    if report.without_plugin:
-        counts = ", ".join(f"{name} ({count})" for name, count in report.without_plugin.items())
-        print_line(f"Warning: no ATC plugin is known for {counts}. Your release may still have one.")
-    for old, new in report.renamed_inputs.items():
-        print_line(f"Warning: ATC's options cannot carry the name '{old}'; in the ATC copy that input is '{new}'.")
-    for warning in report.warnings:
-        print_line(f"Warning: {warning}")
-    verdict = "Passed" if report.passed else "Failed"
-    chip = f"{report.chip.name} ({report.chip.family})"
-    accepted = len(report.nodes) - len(refused)
-    print_line(f"{verdict}: {accepted} of {len(report.nodes)} mHC nodes pass the check for {chip}.")
+def _add_kernel_options(parser: argparse.ArgumentParser) -> None:
+    kernels = parser.add_argument_group("the kernels")
+    kernels.add_argument("--no-hf32", action="store_true", help="multiply by phi in full float32 (A2 and A3)")
+    kernels.add_argument("--need-backward", action="store_true", help="fill the training outputs, if ATC needs that")
 
 
-def run_check(args: argparse.Namespace) -> int:
-    from mhc_ascend.prepare import check
+def _named_shape(text: str) -> tuple[str, list[str]]:
+    match = re.fullmatch(r"(.+):\[([^\[\]]*)\]", text, re.DOTALL)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME:[1,1~128]")
+    return match[1], match[2].split(",") if match[2].strip() else []
 
-    report = check(args.model, args.soc)
-    (print_json if args.json else _print_report)(report)
-    return 0 if report.passed else 1
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _SHARED} | {"input_shapes": dict(args.input_shapes)}
 
 
-def run_prepare(args: argparse.Namespace) -> int:
-    from mhc_ascend.prepare import prepare
+def _run_check(args: argparse.Namespace) -> int:
+    from mhc_onnx import ascend
 
-    report = prepare(args.model, args.output, args.soc, _options(args))
+    report = ascend.check(args.model, args.soc, **_options(args))
     if args.json:
         print_json(report)
     else:
-        _print_report(report)
+        print_check(report, args)
+    return 0 if report.passed else 1
+
+
+def _run_prepare(args: argparse.Namespace) -> int:
+    from mhc_onnx import ascend
+
+    report = ascend.prepare(
+        args.model, args.output, args.soc, **_options(args), no_hf32=args.no_hf32, need_backward=args.need_backward
+    )
+    if args.json:
+        print_json(report)
+    else:
+        print_check(report, args)
         print_line(f"Wrote '{args.output}' at opset {report.opset}." if report.passed else "Nothing was written.")
     return 0 if report.passed else 1
 
 
-def run_plugin(args: argparse.Namespace) -> int:
-    from mhc_ascend.toolchain.plugin import build_plugin
+def _run_plugin(args: argparse.Namespace) -> int:
+    from mhc_onnx import ascend
 
-    plugin = build_plugin(args.folder)
+    plugin = ascend.build_plugin(args.folder)
     if args.json:
         print_json(plugin)
         return 0
@@ -148,33 +139,33 @@ def run_plugin(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_compilation(result: Compilation) -> None:
-    _print_report(result.check)
-    for step in result.steps:
-        print_unfolded(step)
-    if result.output is not None:
-        print_unfolded(f"Ran {shlex.join(result.command)}")
-        counts = ", ".join(f"{count} {name}" for name, count in result.fused_operators.items())
-        host = f" It runs only on {result.host} hosts." if result.host else ""
-        print_line(f"Wrote '{result.output}', which holds {counts or 'no fused operator'}.{host}")
-        if not result.passed:
-            print_line("Failed: ATC's listing does not show every fused operator. Its output is beside the model.")
-    if result.test_data is not None:
-        print_unfolded(f"Wrote test data. On the NPU, run {shlex.join(result.test_data.ais_bench)}")
+def _run_compile(args: argparse.Namespace) -> int:
+    from mhc_onnx import ascend
 
-
-def run_compile(args: argparse.Namespace) -> int:
-    from mhc_ascend.compile import compile_model
-
-    result = compile_model(
+    result = ascend.compile(
         args.model,
         args.output,
         args.soc,
-        _options(args),
-        input_shapes=dict(args.input_shapes),
-        atc_arguments=args.atc_args,
+        **_options(args),
+        no_hf32=args.no_hf32,
+        need_backward=args.need_backward,
+        atc_arguments=args.atc_arguments,
         test_data=args.test_data,
         dry_run=args.dry_run,
     )
-    (print_json if args.json else _print_compilation)(result)
+    if args.json:
+        print_json(result)
+    else:
+        print_compilation(result, args)
     return 0 if result.passed else 1
+
+
+def _run_selftest(args: argparse.Namespace) -> int:
+    from mhc_onnx import ascend
+
+    report = ascend.selftest(args.soc, like=args.like)
+    if args.json:
+        print_json(report)
+    else:
+        print_selftest(report, args)
+    return 0 if report.passed else 1

@@ -22,7 +22,7 @@ def register(commands: Commands) -> None:
     summary = "compare two models, or one with outputs saved from an NPU"
     parser = add_command(commands, "compare", run, summary, example="compare model.onnx fused.onnx")
     parser.add_argument("a", metavar="A.onnx", help="the reference; either model may be a folder of stages")
-    parser.add_argument("b", metavar="B.onnx", nargs="?")
+    parser.add_argument("b", metavar="B.onnx", nargs="?", help="an .om file here is run on the NPU")
     parser.add_argument("--against", metavar="DIR", help="saved outputs (.npy, raw .bin or one .npz) in place of B")
     add_input_options(parser)
     parser.add_argument("--atol", type=float, help="judge the outputs alone, by this absolute tolerance")

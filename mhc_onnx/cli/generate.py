@@ -16,8 +16,8 @@ _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2
 
 def register(commands: Commands) -> None:
     example = 'generate model.onnx --prompt "Why is the sky blue?"'
-    parser = add_command(commands, "generate", _run, "generate text on CPU", example=example)
-    parser.add_argument("model", metavar="MODEL", help="a file from `export`, or a folder from `split`")
+    parser = add_command(commands, "generate", _run, "generate text, on CPU or from an .om on NPUs", example=example)
+    parser.add_argument("model", metavar="MODEL", help="the output of `export`, `split` or `ascend compile`")
     parser.add_argument("--prompt", metavar="TEXT", required=True)
     parser.add_argument(
         "--no-chat-template", dest="chat_template", action="store_false", help="continue the prompt as it is"
@@ -90,6 +90,8 @@ def _summary(report: mhc_onnx.GenerateReport) -> list[str]:
     lines = [f"Prefill: {prefill}, {form} a chat template.", f"Decode: {decode}, {method}."]
     if report.stopped_by == "length":
         lines.append("The text was cut off at the limit. For more, raise --max-new-tokens.")
+    if report.stopped_by == "full_cache":
+        lines.append("The model's cache is full. For more, compile it with a larger --max-length.")
     if report.not_applied:
         lines.append(f"Not applied, although the generation config asks for it: {', '.join(report.not_applied)}.")
     return lines

@@ -14,8 +14,8 @@ from mhc_onnx.cli.output import format_array, print_json, print_line
 
 def register(commands: Commands) -> None:
     example = "run model.onnx --input-shapes 'input_ids:[1,128]' -o outputs.npz"
-    parser = add_command(commands, "run", _run, "run a model on CPU", example=example)
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder of stages")
+    parser = add_command(commands, "run", _run, "run a model on CPU, or an .om on NPUs", example=example)
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or .om file, or a folder of stages")
     add_input_options(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="save the outputs in this .npz or folder")
     parser.add_argument("--save-inputs", metavar="PATH", help="save the inputs in this .npz or folder")

@@ -1,49 +1,22 @@
-"""ATC's command line, and what its results mean. No shell is involved."""
+"""ATC's command line, and running it. No shell is involved."""
 
 from __future__ import annotations
 
 import collections
 import json
 import os
-import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mhc_ascend.chips.names import Chip
-from mhc_ascend.toolchain.input_shapes import format_shapes
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["count_operators", "explain", "make_command", "option_value", "run_atc"]
+__all__ = ["count_operators", "format_shapes", "make_command", "option_value", "run_atc", "sets_precision"]
 
 _SET_BY_US = ("framework", "mode", "model", "output", "soc_version")
-
-_NO_PLUGIN = (
-    "ATC has no plugin for an operator. For a standard one, see the list that `ascend check` prints. For an mHC one, "
-    "the plugin did not load: set ASCEND_SLOG_PRINT_TO_STDOUT=1 and add `--atc-args --log=info` to see why."
-)
-_NO_OPERATOR = (
-    "the installed operator package lacks an operator. Install the package for this chip from CANN 9.1.0 or later, "
-    "or run `mhc-onnx lower` first."
-)
-_NO_KERNEL = (
-    "an operator has no kernel for this chip, type or shape. Check that the chip's operator package is installed. If "
-    "it is a standard operator that lacks only the type, add `--atc-args --precision_mode=allow_fp32_to_fp16`, and "
-    "compare the outputs."
-)
-_EXPLANATIONS = {
-    "E10001": "an option has a value that ATC does not take. Check --soc, --input-shapes and --atc-args.",
-    "E10501": _NO_OPERATOR,
-    "E11010": "a plugin refused a node, most often as the installed operator is an older revision. Upgrade CANN.",
-    "E13009": "two nodes share a name after a plugin expanded one of them. Rename the node that ATC mentions.",
-    "E13010": _NO_PLUGIN,
-    "E16002": _NO_PLUGIN,
-    "E16005": "this ATC refuses the model's opset imports. Compile only the copy that `ascend prepare` writes.",
-    "E19010": _NO_PLUGIN,
-    "EZ0501": _NO_OPERATOR,
-    "EZ3002": _NO_KERNEL,
-    "EZ3003": _NO_KERNEL,
-}
+_WORK_PATH = "ASCEND_WORK_PATH"
+_LOG_PATH = "ASCEND_PROCESS_LOG_PATH"
 
 
 def option_value(arguments: Sequence[str], *names: str) -> str | None:
@@ -55,18 +28,27 @@ def option_value(arguments: Sequence[str], *names: str) -> str | None:
     return None
 
 
+def sets_precision(arguments: Sequence[str]) -> bool:
+    return option_value(arguments, "precision_mode", "precision_mode_v2") is not None
+
+
+def format_shapes(shapes: Mapping[str, Sequence[object]]) -> str:
+    """As ATC and ais_bench take them."""
+    return ";".join(f"{name}:{','.join(map(str, sizes))}" for name, sizes in shapes.items())
+
+
 def make_command(
-    atc: str, model: Path, stem: Path, chip: Chip, shapes: Mapping[str, Sequence[str]], extra: Sequence[str]
+    atc: str, model: Path, stem: Path, chip: Chip, shapes: Mapping[str, Sequence[object]], extra: Sequence[str]
 ) -> list[str]:
     """`shapes` is empty if the model's own are fixed. An option in `extra` replaces ours."""
     for name in _SET_BY_US:
         if option_value(extra, name) is not None:
-            raise MhcError(f"--{name} is set by `ascend compile`. Remove it from --atc-args.")
+            raise MhcError(f"ATC's --{name} is set for you. Remove it from `atc_arguments`.")
     if option_value(extra, "input_shape", "input_shape_range") is not None:
-        raise MhcError("--input_shape is set by `ascend compile`. Give the shapes with --input-shapes instead.")
+        raise MhcError("ATC's --input_shape is set for you. Give the shapes with `input_shapes` instead.")
     command = [atc, "--framework=5", f"--model={model}", f"--output={stem}", f"--soc_version={chip.name}"]
     # ATC's default turns bfloat16 and float32 into float16. It refuses the two precision options together.
-    if option_value(extra, "precision_mode", "precision_mode_v2") is None:
+    if not sets_precision(extra):
         command.append("--precision_mode_v2=origin")
     if shapes:
         command.append(f"--input_shape={format_shapes(shapes)}")
@@ -76,28 +58,21 @@ def make_command(
 
 
 def run_atc(command: Sequence[str], environment: Mapping[str, str], log: Path) -> bool:
-    """Appends ATC's output to `log`, and returns whether it succeeded."""
+    """Appends ATC's output to `log`, and returns whether it succeeded. Its temporary files go beside `log`.
+
+    They would otherwise litter the current folder. With --external_weight, ATC would also fail at the very end if that
+    folder is on another disk than the output.
+    """
+    # The work path moves CANN's own log too, which must outlive our folder.
+    usual_log = Path(os.environ.get(_WORK_PATH) or Path.home() / "ascend", "log")
+    variables = {_LOG_PATH: str(usual_log), **os.environ, **environment, _WORK_PATH: str(log.parent)}
     with log.open("ab") as stream:
         try:
-            result = subprocess.run(
-                command, env={**os.environ, **environment}, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream
-            )
+            result = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream)
         except OSError as error:
             raise MhcError(f"Cannot run '{command[0]}': {error.strerror}. Check the CANN installation.") from error
         stream.write(f"\n(exit status {result.returncode})\n".encode())
     return result.returncode == 0
-
-
-def explain(log: str) -> str:
-    """The causes and remedies that ATC's output points to, each followed by ATC's own words."""
-    lines = [line.strip() for line in log.splitlines() if line.strip()]
-    found: dict[str, str] = {}
-    for line in lines:
-        for code in re.findall(r"\bE[A-Z\d]\d{4}\b", line):
-            found.setdefault(code, line[:400])
-    sentences = [line for line in lines if line.startswith("mhc-onnx plugin:")][:1]
-    sentences += [f"{code}: {_EXPLANATIONS[code]} [{line}]" for code, line in found.items() if code in _EXPLANATIONS]
-    return " ".join(sentences or [f"[{line[:400]}]" for line in list(found.values())[:2] or lines[-3:]])
 
 
 def count_operators(atc: str, model: Path, environment: Mapping[str, str], log: Path) -> collections.Counter[str]:

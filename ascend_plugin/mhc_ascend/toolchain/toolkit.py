@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,15 @@ class Toolkit:
     def libraries(self) -> Path:
         return self.home / "lib64"
 
+    @property
+    def version(self) -> str | None:
+        """That of the operator package, which holds the kernels."""
+        file = self.home / "opp" / "version.info"
+        if not file.is_file():
+            return None
+        match = re.search(r"^Version=(\S+)", file.read_text(errors="replace"), re.MULTILINE)
+        return match[1] if match else None
+
 
 def find_toolkit() -> Toolkit:
     """The toolkit whose set_env.sh was sourced, or else the one that the `atc` on PATH belongs to."""
@@ -37,8 +47,8 @@ def find_toolkit() -> Toolkit:
         raise MhcError(
             "CANN was not found: ASCEND_HOME_PATH is not set. Install the CANN toolkit (9.2.0 or later is the safer "
             "choice; the mHC kernels came in 9.1.0) and the operator package for your chip, then run "
-            "`source /usr/local/Ascend/cann/set_env.sh`. No NPU is needed. `ascend check`, `ascend prepare` and "
-            "`ascend compile --dry-run` work without CANN."
+            "`source /usr/local/Ascend/cann/set_env.sh`. No NPU is needed. Checking, preparing and a dry run "
+            "work without CANN."
         )
     toolkit = Toolkit(Path(home).absolute())
     for file in (toolkit.atc, toolkit.include / "register" / "register.h", toolkit.libraries / "libregister.so"):

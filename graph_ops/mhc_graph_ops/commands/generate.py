@@ -35,7 +35,7 @@ class GenerateReport:
     text: str
     tokens: list[int]
     prompt_tokens: list[int]
-    stopped_by: Literal["end_token", "length"]
+    stopped_by: Literal["end_token", "length", "full_cache"]
     used_chat_template: bool
     sampling: Sampling
     seed: int | None
@@ -103,6 +103,8 @@ def generate(
         if token in end_tokens:
             break
         emit(stream.add(token))
+        if chooser.is_full:
+            break
     emit(stream.rest())
 
     prefill_seconds, *decode_seconds = chooser.seconds
@@ -110,7 +112,7 @@ def generate(
         text="".join(pieces),
         tokens=chooser.tokens[len(prompt_tokens) :],
         prompt_tokens=prompt_tokens,
-        stopped_by="end_token" if token in end_tokens else "length",
+        stopped_by="end_token" if token in end_tokens else "full_cache" if chooser.is_full else "length",
         used_chat_template=template is not None,
         sampling=sampling,
         seed=None if sampling.is_greedy else chooser.seed,
@@ -139,6 +141,11 @@ class _TokenChooser:
         self._random = np.random.default_rng(self.seed)
         self.tokens = list(prompt)
         self.seconds: list[float] = []
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a cache of fixed size has no room for the last token."""
+        return self._decoder.length == self._decoder.max_length
 
     def next_token(self) -> int:
         start = time.perf_counter()

@@ -1,0 +1,105 @@
+"""Inputs and CPU outputs with which to test a compiled model on an NPU, for those who use ais_bench."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from mhc_ascend.shapes.planning import ShapePlan
+from mhc_ascend.shapes.trial_inputs import choose_shapes, fixed_length_inputs
+from mhc_ascend.toolchain.ais_bench import AisBenchRun
+from mhc_graph_ops.io import refuse_overwriting
+from mhc_graph_ops.io.saving import writing
+from mhc_graph_ops.io.tensor_files import save_arrays
+from mhc_graph_ops.progress import progress
+from mhc_graph_ops.runtime.fixed_length import FixedLength
+from mhc_graph_ops.runtime.inputs import make_inputs
+from mhc_graph_ops.runtime.session import Session
+
+__all__ = ["CpuRun", "ReferenceData", "check_folder", "run_on_cpu", "write_reference_data"]
+
+_INPUTS = "inputs"
+_EXPECTED = "expected"
+_RESULTS = "npu"
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferenceData:
+    inputs: list[Path]  # raw, in the model's order
+    expected: list[Path]
+    ais_bench: list[str] | None  # the command that runs the compiled model on them
+    why_no_ais_bench: str | None
+    earlier: Path | None  # where an earlier run's files were moved to
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuRun:
+    inputs: dict[str, np.ndarray]
+    outputs: dict[str, np.ndarray]
+
+
+def check_folder(folder: Path, keep: Sequence[Path]) -> None:
+    """Refuses a folder in which writing test data would move one of the files in `keep`."""
+    refuse_overwriting([folder / name for name in (_INPUTS, _EXPECTED, _RESULTS)], keep)
+
+
+def run_on_cpu(model: ir.Model, plan: ShapePlan) -> CpuRun:
+    """The inputs' shapes are among those that the model is compiled for: with gears, the first."""
+    length = FixedLength.read(model.metadata_props)
+    with progress("Running the model on CPU"):
+        session = Session(model)
+        if length is None:
+            shapes = choose_shapes(model, plan.in_gear(0) if plan.gears else plan.shapes)
+            inputs = make_inputs(model, shapes=shapes, runner=session).arrays
+        else:
+            inputs = fixed_length_inputs(model, session, length, length.chunk_size, seed=0)
+        results = session.run(None, inputs)
+    return CpuRun(inputs, dict(zip((str(value.name) for value in model.graph.outputs), results, strict=True)))
+
+
+def write_reference_data(
+    run: CpuRun, folder: Path, compiled: Path, model_bytes: int, plan: ShapePlan, renamed: Mapping[str, str]
+) -> ReferenceData:
+    """The files have the model's own names, and the command has those of the ATC copy, which `renamed` gives."""
+    with writing(folder):
+        earlier = _set_earlier_files_aside(folder)
+        save_arrays(run.inputs, folder / _INPUTS)  # for `mhc-onnx compare`
+        input_files = list(save_arrays(run.inputs, folder / _INPUTS, raw=True).values())
+        expected = list(save_arrays(run.outputs, folder / _EXPECTED, raw=True).values())
+        for file in input_files:  # ais_bench refuses a file that others can write to
+            file.chmod(file.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+    is_fixed = all(size.is_fixed for shape in plan.shapes.values() for size in shape)
+    bench = AisBenchRun(
+        compiled,
+        model_bytes,
+        [file.absolute() for file in input_files],
+        folder.absolute() / _RESULTS,
+        {renamed.get(name, name): array for name, array in run.inputs.items()},
+        run.outputs,
+        "gears" if plan.gears else "fixed" if is_fixed else "ranges",
+        list(plan.stated_shapes(renamed)),
+    )
+    obstacle = next(bench.obstacles(), None)
+    if obstacle is None:
+        return ReferenceData(input_files, expected, bench.command(), None, earlier)
+    return ReferenceData(input_files, expected, None, f"ais_bench takes no {obstacle}.", earlier)
+
+
+def _set_earlier_files_aside(folder: Path) -> Path | None:
+    """An earlier NPU run would pass for one of this model. It may have taken hours, so it is kept, with its inputs."""
+    found = [name for name in (_INPUTS, _EXPECTED, _RESULTS) if os.path.lexists(folder / name)]
+    if not found:
+        return None
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    aside = next(path for path in candidates if not os.path.lexists(path))
+    aside.mkdir()
+    for name in found:
+        (folder / name).rename(aside / name)
+    return aside

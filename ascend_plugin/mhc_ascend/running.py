@@ -1,0 +1,156 @@
+"""`run`, `generate` and `compare`, made to take a compiled model as well.
+
+Each opens the .om and hands the session to the CPU's command. A compiled model takes only certain shapes, so inputs
+that the user leaves to be generated are chosen among those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import onnx_ir as ir
+
+from mhc_ascend.session import Session, is_compiled
+from mhc_ascend.shapes.fixing import FixLengthPass
+from mhc_ascend.shapes.trial_inputs import choose_shapes, fixed_length_inputs
+from mhc_graph_ops.commands import generate as generating
+from mhc_graph_ops.commands import run as running
+from mhc_graph_ops.compare import Comparison, comparison
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.io import ModelSource
+from mhc_graph_ops.io.text_files import text_folder
+from mhc_graph_ops.passes.splitting import load_whole
+from mhc_graph_ops.progress import progress
+from mhc_graph_ops.runtime.fixed_length import FixedLength
+from mhc_graph_ops.runtime.inputs import DEFAULT_LENGTH, required_inputs
+from mhc_graph_ops.runtime.runner import Runner
+from mhc_graph_ops.runtime.signature import signature_model
+
+__all__ = ["compare", "generate", "run"]
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+_Model = ModelSource | Runner
+_Options = dict[str, Any]  # keyword arguments of the CPU's command
+
+
+def _standing_for(command: _Command) -> Callable[[Callable[..., object]], _Command]:
+    """Gives a function the signature and the docstring of `command`."""
+    return lambda function: cast(_Command, functools.wraps(command)(function))
+
+
+@_standing_for(running.run)
+def run(model: _Model, **options: Any) -> running.RunReport:
+    _refuse_threads(model, options)
+    with _opened(model) as opened:
+        if not isinstance(opened, Session) or _has_own_inputs(options):
+            return running.run(opened, **options)
+        trial = next(iter(_trials(signature_model(opened), opened, options.get("seed", 0)).values()))()
+        report = running.run(opened, **options | trial)
+    return dataclasses.replace(report, generated=[array.name for array in report.inputs])
+
+
+@_standing_for(generating.generate)
+def generate(model: _Model, prompt: str, **options: Any) -> generating.GenerateReport:
+    _refuse_threads(model, options)
+    with _opened(model) as opened:
+        if isinstance(opened, Session) and options.get("tokenizer") is None:
+            options["tokenizer"] = text_folder(opened.path)
+        return generating.generate(opened, prompt, **options)
+
+
+@_standing_for(comparison.compare)
+def compare(a: _Model, b: _Model | None = None, **options: Any) -> Comparison:
+    with contextlib.ExitStack() as sessions:
+        first = sessions.enter_context(_opened(a))
+        second = None if b is None else sessions.enter_context(_opened(b))
+        compiled = next((side for side in (second, first) if isinstance(side, Session)), None)
+        if compiled is None or second is None:
+            return comparison.compare(first, second, **options)
+        return _compare_with_compiled(
+            _with_length_of(compiled, first), _with_length_of(compiled, second), compiled, options
+        )
+
+
+@contextlib.contextmanager
+def _opened(model: _Model) -> Iterator[_Model]:
+    """Any model but a compiled one is left as it is."""
+    if not is_compiled(model):
+        yield model
+        return
+    with progress("Loading the model"):
+        session = Session(model)
+    with session:
+        yield session
+
+
+def _refuse_threads(model: _Model, options: _Options) -> None:
+    if is_compiled(model) and options.get("threads") is not None:
+        raise MhcError("A compiled model runs on the NPU, and not on CPU threads. Leave out `threads`.")
+
+
+def _has_own_inputs(options: _Options) -> bool:
+    return bool(options.get("inputs") or options.get("input_shapes"))
+
+
+def _with_length_of(compiled: Session, side: _Model) -> ir.Model | Runner:
+    """Caches that grow have other shapes than fixed ones, so the ONNX model is fixed as it was for compiling."""
+    if isinstance(side, Runner):
+        return side
+    model = load_whole(side)
+    length = FixedLength.read(compiled.get_modelmeta().custom_metadata_map)
+    if length is not None and FixedLength.read(model.metadata_props) is None:
+        batch_size = compiled.get_inputs()[0].shape[0]
+        assert isinstance(batch_size, int)
+        FixLengthPass(length, batch_size)(model)
+    return model
+
+
+def _compare_with_compiled(
+    first: ir.Model | Runner, second: ir.Model | Runner, compiled: Session, options: _Options
+) -> Comparison:
+    reference = signature_model(first) if isinstance(first, Runner) else first
+    has_same_inputs = set(required_inputs(reference)) == {value.name for value in compiled.get_inputs()}
+    if _has_own_inputs(options) or not has_same_inputs:
+        return comparison.compare(first, second, **options)
+    reports = []
+    for step, trial in _trials(reference, compiled, options.get("seed", 0)).items():
+        report = comparison.compare(first, second, **options | trial())
+        reports.append(dataclasses.replace(report, step=step or report.step, steps=[step] if step else report.steps))
+        if not report.passed:
+            break
+    return dataclasses.replace(
+        reports[-1],
+        generated=list(required_inputs(reference)),
+        steps=[step for report in reports for step in report.steps],
+        near_ties=sum(report.near_ties for report in reports),
+    )
+
+
+def _trials(model: ir.Model, compiled: Session, seed: int) -> Mapping[str, Callable[[], _Options]]:
+    """Inputs or shapes that reach each kind of code that ATC compiled, by description. Each is made when it is due."""
+    length = FixedLength.read(compiled.get_modelmeta().custom_metadata_map)
+    if length is not None:
+
+        def filled(tokens: int) -> _Options:
+            return {"inputs": fixed_length_inputs(model, compiled, length, tokens, seed)}
+
+        return {_describe(tokens): functools.partial(filled, tokens) for tokens in length.step_sizes}
+    shapes: Mapping[str, Mapping[str, object]]
+    if compiled.gears:
+        fixed = {value.name: tuple(value.shape) for value in compiled.get_inputs()}
+        numbers = dict.fromkeys([1, len(compiled.gears)])
+        shapes = {f"gear {number}": fixed | compiled.gears[number - 1] for number in numbers}
+    else:
+        allowed = compiled.allowed_shapes()
+        several = choose_shapes(model, allowed, DEFAULT_LENGTH)
+        single = choose_shapes(model, allowed, 1)
+        shapes = {"": several} if several == single else {"several tokens": several, _describe(1): single}
+    return {step: functools.partial(dict, input_shapes=chosen) for step, chosen in shapes.items()}
+
+
+def _describe(tokens: int) -> str:
+    return "decoding one token" if tokens == 1 else f"a chunk of {tokens} tokens"
