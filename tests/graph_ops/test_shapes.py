@@ -72,6 +72,12 @@ CASES = {
         else_branch = no () => (float[] e) { e = Squeeze (a) }>""",
         None,
     ),
+    "a scan whose body declares no sizes": (
+        """m = ReduceSum <keepdims = 0> (a, one)
+        w, z = Scan <num_scan_inputs = 1, scan_input_axes = [-1], body = step (float[?] s, float[?] column) =>
+            (float[?] next, float[?] out) { next = Add (s, column)  out = Neg (next) }> (m, a)""",
+        [8, "p"],
+    ),
     "a loop that may not start": (
         FLAG
         + """count = Constant <value = int64 {3}> ()

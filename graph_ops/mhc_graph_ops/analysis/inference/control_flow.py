@@ -8,16 +8,31 @@ import onnx_ir as ir
 
 from mhc_graph_ops.analysis.inference.context import Context
 
-__all__ = ["CONTROL_FLOW_RULES", "type_body_inputs"]
+__all__ = ["CONTROL_FLOW_RULES", "describe_body_inputs"]
+
+_FIRST_SCAN_WITHOUT_BATCH = 9
 
 
-def type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
-    """A body need not declare its inputs' types. Their shapes may change with each round, so none is added."""
+def describe_body_inputs(context: Context, node: ir.Node, body: ir.Graph) -> None:
+    """A body need not declare its inputs. A Loop's state may change its shape with each round, and a Scan's may not."""
     if node.domain != "" or node.op_type not in ("Loop", "Scan"):
         return
     for inner, outer in zip(reversed(body.inputs), reversed(node.inputs), strict=False):
         if inner.type is None and outer is not None:
             inner.type = outer.type
+    if node.op_type == "Scan" and context.opset >= _FIRST_SCAN_WITHOUT_BATCH:
+        _shape_scan_inputs(node, body)
+
+
+def _shape_scan_inputs(node: ir.Node, body: ir.Graph) -> None:
+    """The body sees the state whole, and each sequence without the axis that is scanned."""
+    sequence_count = min(node.attributes.get_int("num_scan_inputs", 0), len(node.inputs))
+    axes = node.attributes.get_ints("scan_input_axes") or [0] * sequence_count
+    state_count = len(node.inputs) - sequence_count
+    for inner, outer, axis in zip(body.inputs, node.inputs, [*[None] * state_count, *axes], strict=False):
+        if outer is not None and outer.shape is not None:
+            scanned = () if axis is None else (axis, axis + len(outer.shape))
+            inner.shape = ir.Shape([dim for index, dim in enumerate(outer.shape) if index not in scanned])
 
 
 def _common_shape(values: Sequence[ir.Value | None]) -> ir.Shape | None:

@@ -11,7 +11,7 @@ import onnx_shape_inference
 
 from mhc_graph_ops.analysis.inference.content_rules import CONTENT_RULES
 from mhc_graph_ops.analysis.inference.context import Context
-from mhc_graph_ops.analysis.inference.control_flow import CONTROL_FLOW_RULES, type_body_inputs
+from mhc_graph_ops.analysis.inference.control_flow import CONTROL_FLOW_RULES, describe_body_inputs
 from mhc_graph_ops.analysis.inference.declarations import Declarations
 from mhc_graph_ops.analysis.inference.shape_rules import SHAPE_RULES, broadcast_inputs
 from mhc_graph_ops.analysis.single_node import infer_node
@@ -46,7 +46,8 @@ class Inference:
             self.context.name_anonymous_dims(value)
         for node in graph:
             for child in subgraphs(node):
-                type_body_inputs(node, child)
+                if not _has_references(node):
+                    describe_body_inputs(self.context, node, child)
                 self.run(child)
             self._visit(node)
 
