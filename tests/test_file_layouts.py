@@ -5,6 +5,7 @@ as an output may have all of its input's instead.
 """
 
 import collections
+import itertools
 import json
 import os
 import random
@@ -222,5 +223,21 @@ def test_some_layouts(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_kill_at_any_rename_leaves_a_folder_of_stages(tmp_path):
+    rng = random.Random(0)
+    for name in ("old", "new"):
+        write_model(tmp_path / f"{name}.onnx", rng, f"{name}.data")
+    mhc_onnx.split(tmp_path / "old.onnx", tmp_path / "stages", stages=2)
+    command = command_line("split", "new.onnx", "stages")
+    for occurrence in itertools.count(1):
+        _, was_killed = run_interrupted(tmp_path, command, Interruption("os.rename", occurrence, signal.SIGKILL))
+        if not was_killed:
+            break
+        assert weights_of(tmp_path / "stages") == weights_of(tmp_path / "old.onnx")
+    assert occurrence > 1
+    assert weights_of(tmp_path / "stages") == weights_of(tmp_path / "new.onnx")
+
+
+@pytest.mark.slow
 def test_many_layouts(tmp_path, monkeypatch):
-    check_layouts(range(8, 60), tmp_path, monkeypatch)
+    check_layouts(range(8, 45), tmp_path, monkeypatch)

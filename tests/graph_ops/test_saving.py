@@ -1,6 +1,7 @@
 """No write may lose the input or an earlier output."""
 
 import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -232,8 +233,9 @@ def test_no_kind_of_output_replaces_a_file_of_the_input(tmp_path, monkeypatch, l
 
 
 def test_weights_that_were_replaced_after_loading_are_not_written(source, tmp_path):
-    model = load(source)
     data = Path(f"{source}.data")
+    os.utime(data, (0, 0))  # the clock may not tick during this test
+    model = load(source)
     other = tmp_path / "other"
     other.write_bytes(data.read_bytes()[::-1])
     other.replace(data)

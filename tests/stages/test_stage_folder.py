@@ -12,8 +12,7 @@ import onnx
 import pytest
 
 import mhc_onnx
-from mhc_graph_ops.io import placing
-from mhc_graph_ops.io import stage_saving
+from mhc_graph_ops.io import placing, stage_saving
 from mhc_onnx import Decoder, MhcError, Session
 from support.cli import mhc_onnx_command
 from support.operators import chain_model
@@ -139,7 +138,9 @@ def test_an_earlier_split_is_replaced_whole(here, target):
     assert not list(Path().glob(".*"))
 
 
-@pytest.mark.parametrize("file", ["stages/notes.txt", "stages/tokenizer/tokenizer.json", "mine/stage-0.onnx"])
+@pytest.mark.parametrize(
+    "file", ["stages/notes.txt", "stages/tokenizer/tokenizer.json", "stages/tokenizer/mine.bin", "mine/stage-0.onnx"]
+)
 def test_a_folder_with_files_of_the_user_is_refused(here, file):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text("mine")

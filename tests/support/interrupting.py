@@ -13,7 +13,7 @@ from typing import NamedTuple
 from support.cli import mhc_onnx_command
 
 # Each process starts as a copy of one that has imported these.
-_PRELOADED = ["mhc_onnx._api", "mhc_onnx.cli", "mhc_ascend.prepare", "pytest", "rich.progress", "rich.table"]
+_PRELOADED = ["mhc_onnx._api", "mhc_onnx.cli", "mhc_onnx.ascend", "pytest", "rich.progress", "rich.table"]
 
 
 class Interruption(NamedTuple):

@@ -30,5 +30,12 @@ def _with_absolute_path(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return tensor
     path = str(Path(tensor.path).resolve())
     return ir.ExternalTensor(
-        path, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=tensor.name or ""
+        path,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=dict(tensor.metadata_props),
     )

@@ -13,15 +13,15 @@ from mhc_graph_ops.graph.traversal import all_tensors
 
 __all__ = ["Stamps", "data_files", "data_stamps", "note_origin", "require_unchanged", "stamp", "was_loaded_from"]
 
-# For each file, what tells it from another of the same name, or None if it is gone.
-Stamps = Mapping[Path, tuple[int, int, int] | None]
+# Each file's size and time of writing, or None if it is gone. Not its inode, which some mounts do not keep steady.
+Stamps = Mapping[Path, tuple[int, int] | None]
 
 _DATA = "mhc.data_files"
 _OWN_FILE = "mhc.file"
 
 
 def stamp(files: Iterable[Path]) -> Stamps:
-    return {file: _identity(file) for file in files}
+    return {file: _stamp(file) for file in files}
 
 
 def note_origin(model: ir.Model, path: Path | None, data: Stamps) -> None:
@@ -50,8 +50,8 @@ def data_stamps(model: ir.Model) -> Stamps:
 
 
 def require_unchanged(stamps: Stamps) -> None:
-    for file, identity in stamps.items():
-        if _identity(file) != identity:
+    for file, earlier in stamps.items():
+        if _stamp(file) != earlier:
             raise MhcError(f"'{file}' changed while it was being read. Let whatever writes it finish, and try again.")
 
 
@@ -59,9 +59,9 @@ def _external(model: ir.Model) -> list[ir.ExternalTensor]:
     return [tensor for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)]
 
 
-def _identity(file: Path) -> tuple[int, int, int] | None:
+def _stamp(file: Path) -> tuple[int, int] | None:
     try:
         status = file.stat()
     except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,7 +16,8 @@ from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages
 
 __all__ = ["model_files", "refuse_overwriting"]
 
-_REMEDY = "Name another output."
+# What all the names of one file have in common, or None if there is no such file.
+_Identity = tuple[int, int] | None
 
 
 def model_files(source: object, model: ir.Model) -> list[Path]:
@@ -35,22 +36,35 @@ def refuse_overwriting(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) 
     2. the data file of another model, as "b.onnx.data" is in `fuse a.onnx b.onnx.data`;
     3. the manifest of a folder of stages, without the rest of that folder.
     """
-    existing = [Path(output) for output in outputs if os.path.exists(output)]  # noqa: PTH110 (Path's can raise)
-    needed = [Path(file) for file in inputs]
-    for output in existing:
+    existing = {_identity(output): Path(output) for output in outputs if _identity(output) is not None}
+    for output in existing.values():
         if output.name == MANIFEST:
-            raise MhcError(f"Cannot write '{output}': that would overwrite the manifest of its folder. {_REMEDY}")
-        for file in needed:
-            if _is_or_holds(output, file):
-                raise MhcError(f"Cannot write '{output}': that would overwrite the input '{file}'. {_REMEDY}")
+            raise _refusal(output, "the manifest of its folder")
+    for file in inputs:
+        for output in _holders(file, existing):
+            raise _refusal(output, f"the input '{file}'")
     # The search reads other models, which replacing an earlier .onnx file is too common to pay for.
-    suspects = [output for output in existing if output.suffix != ".onnx"]
-    for file, model in data_files_near(output.parent for output in suspects).items():
-        for output in suspects:
-            if _is_or_holds(output, file) and not _is_or_holds(output, model):
-                raise MhcError(f"Cannot write '{output}': that would overwrite the weights of '{model}'. {_REMEDY}")
+    suspects = {identity: output for identity, output in existing.items() if output.suffix != ".onnx"}
+    for file, model in data_files_near(output.parent for output in suspects.values()).items():
+        for output in _holders(file, suspects) - _holders(model, suspects):
+            raise _refusal(output, f"the weights of '{model}'")
 
 
-def _is_or_holds(output: Path, file: Path) -> bool:
-    real = Path(os.path.realpath(file))
-    return os.path.exists(real) and any(map(output.samefile, (real, *real.parents)))  # noqa: PTH110
+def _refusal(output: Path, what: str) -> MhcError:
+    return MhcError(f"Cannot write '{output}': that would overwrite {what}. Name another output.")
+
+
+def _holders(file: PathLike, outputs: Mapping[_Identity, Path]) -> set[Path]:
+    """Those of `outputs` that are `file`, or a folder above it."""
+    if _identity(file) is None:
+        return set()
+    real = Path(file).resolve()
+    return {outputs[identity] for identity in map(_identity, (real, *real.parents)) if identity in outputs}
+
+
+def _identity(path: PathLike) -> _Identity:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino

@@ -21,6 +21,7 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import saving
 from mhc_graph_ops.io.placing import put_in_place
 from mhc_graph_ops.io.streaming import disk_bytes
+from mhc_graph_ops.io.weight_writing import ALIGNMENT, MIN_EXTERNAL_BYTES
 from mhc_graph_ops.progress import progress
 
 __all__ = ["PartialOutput", "partial_output"]
@@ -119,8 +120,8 @@ class PartialOutput:
             placed.append({})
             for value in part:
                 tensor = value.const_value
-                if tensor is not None and tensor.nbytes >= saving.MIN_EXTERNAL_BYTES:
-                    offset = math.ceil(end / saving.ALIGNMENT) * saving.ALIGNMENT
+                if tensor is not None and tensor.nbytes >= MIN_EXTERNAL_BYTES:
+                    offset = math.ceil(end / ALIGNMENT) * ALIGNMENT
                     placed[-1][offset] = tensor
                     value.const_value = _external(tensor, self.folder, _WEIGHTS, offset)
                     end = offset + tensor.nbytes

@@ -13,22 +13,19 @@ import onnx
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError, first_line
-from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, all_tensors
+from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io.loading import PathLike
 from mhc_graph_ops.io.norm_forms import protect_epsilons
 from mhc_graph_ops.io.origin import data_files, data_stamps, require_unchanged, was_loaded_from
 from mhc_graph_ops.io.overwriting import refuse_overwriting
 from mhc_graph_ops.io.placing import move, put_in_place, unused_data_name
-from mhc_graph_ops.io.protos import external_tensors
 from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.serializing import to_proto
-from mhc_graph_ops.io.streaming import disk_bytes, streamed
+from mhc_graph_ops.io.streaming import disk_bytes
 from mhc_graph_ops.io.training import lost_training_values, training_info
-from mhc_graph_ops.progress import progress
+from mhc_graph_ops.io.weight_writing import embed_remaining_weights, write_weights
 
 __all__ = [
-    "ALIGNMENT",
-    "MIN_EXTERNAL_BYTES",
     "CheckerError",
     "atomic_output",
     "require_free_disk",
@@ -41,10 +38,6 @@ __all__ = [
 
 # Leaves room under protobuf's 2 GiB for the graph itself.
 _MAX_EMBEDDED_BYTES = 3 * 2**29
-# Shape inference reads small tensors, and only finds them inside the .onnx.
-MIN_EXTERNAL_BYTES = 1024
-# Lets runtimes map large weights instead of copying them.
-ALIGNMENT = 4096
 
 _logger = logging.getLogger(__name__)
 
@@ -124,9 +117,9 @@ def save(
         data_name = unused_data_name(target) if external_data or sources or size > _MAX_EMBEDDED_BYTES else None
         try:
             require_free_disk(target, sum(map(disk_bytes, all_tensors(model))))
-            proto = to_proto(model) if data_name is None else _write_weights(model, folder / data_name, size)
+            proto = to_proto(model) if data_name is None else write_weights(model, folder / data_name, size)
             proto.training_info.extend(training)
-            _embed_remaining_weights(proto)
+            embed_remaining_weights(proto)
         finally:
             require_unchanged(data_stamps(model))  # if a read has failed, this is the better explanation
         if edit is not None:
@@ -159,48 +152,6 @@ def require_free_disk(target: Path, needed: int) -> None:
             f"Writing '{target}' takes {needed / 2**30:,.1f} GiB of disk, and {free / 2**30:,.1f} GiB is free there. "
             "Free some, or choose a folder on a larger disk."
         )
-
-
-def _write_weights(model: ir.Model, data_file: Path, size: int) -> onnx.ModelProto:
-    """Returns the model as a proto that points at `data_file`."""
-    with progress("Writing weights", size) as advance, _restoring_tensors(model):
-        for graph in model.graphs():
-            for value in graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = streamed(value.const_value)  # which keeps its holes
-        ir.external_data.unload_from_model(
-            model,
-            data_file.parent,
-            data_file.name,
-            size_threshold_bytes=MIN_EXTERNAL_BYTES,
-            convert_attributes=True,
-            alignment=ALIGNMENT,
-            callback=lambda tensor, _: advance(tensor.nbytes),
-        )
-        return to_proto(model)
-
-
-@contextlib.contextmanager
-def _restoring_tensors(model: ir.Model) -> Iterator[None]:
-    weights = {value: value.const_value for graph in all_graphs(model) for value in graph.initializers.values()}
-    attributes = {node: dict(node.attributes) for node in all_nodes(model)}
-    try:
-        yield
-    finally:
-        for value, tensor in weights.items():
-            value.const_value = tensor
-        for node, by_name in attributes.items():
-            node.attributes.update(by_name)
-
-
-def _embed_remaining_weights(proto: onnx.ModelProto) -> None:
-    """onnx-ir does not move the tensors of functions or of training, so these still point at the input's data file."""
-    for tensor in external_tensors(proto):
-        external = ir.serde.deserialize_tensor(tensor)
-        if isinstance(external, ir.ExternalTensor) and Path(external.location).is_absolute():
-            tensor.raw_data = external.tobytes()
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
 
 
 def run_checker(staged: Path, target: Path) -> None:

@@ -18,7 +18,7 @@ from mhc_graph_ops.io.saving import require_free_disk, save, writing
 from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.stages import MANIFEST, is_staged, read_stages, write_manifest
 from mhc_graph_ops.io.streaming import disk_bytes
-from mhc_graph_ops.io.text_files import copy_text_files, read_text_files, text_folder
+from mhc_graph_ops.io.text_files import copy_text_files, is_copy_of, text_folder
 
 __all__ = ["check_target", "save_stages"]
 
@@ -52,7 +52,7 @@ def _replaceable(folder: Path, text: Path | None) -> set[str]:
     files += [file for stage in stages for file in data_files_named_by(stage) if file.parent == folder]
     names = {file.name for file in files if file.is_file()}
     # Its user may have edited the tokenizer, so that goes only for one that is the same.
-    if text is not None and read_text_files(text_folder(folder)) == read_text_files(text):
+    if text is not None and is_copy_of(text_folder(folder), text):
         names.add(text_folder(folder).name)
     return names
 

@@ -20,9 +20,9 @@ from mhc_graph_ops.io.scratch import scratch_folder
 __all__ = [
     "carry_text_folder",
     "copy_text_files",
+    "is_copy_of",
     "read_settings",
     "read_text",
-    "read_text_files",
     "remove_text_folder",
     "replacing_text_folder",
     "text_folder",
@@ -30,8 +30,7 @@ __all__ = [
 
 # Tells a folder that is as we wrote it from one that its user has made, edited or added to.
 _CHECKSUMS = ".checksums.json"
-# The folder may be a link to the whole checkpoint.
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".onnx", ".data")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".data")
 
 _logger = logging.getLogger(__name__)
 
@@ -63,15 +62,25 @@ def read_settings(path: Path) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def read_text_files(folder: Path) -> dict[Path, bytes]:
-    """By relative path. Links are followed."""
-    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES)
-    return {file.relative_to(folder): file.read_bytes() for file in files if file.name != _CHECKSUMS}
+def _read_text_files(folder: Path) -> dict[Path, bytes]:
+    """By relative path. The folder may be a link to a whole checkpoint, whose weights and .git are left out."""
+    names = (name for name in _files_in(folder) if name.suffix not in _WEIGHT_SUFFIXES)
+    return {name: (folder / name).read_bytes() for name in names if not name.parts[0].startswith(".")}
+
+
+def _files_in(folder: Path) -> set[Path]:
+    return {file.relative_to(folder) for file in folder.rglob("*") if file.is_file()} - {Path(_CHECKSUMS)}
+
+
+def is_copy_of(folder: Path, original: Path) -> bool:
+    """Whether `folder` holds what `copy_text_files` would write, and nothing else."""
+    contents = _read_text_files(original)
+    return _files_in(folder) == set(contents) and _read_text_files(folder) == contents
 
 
 def copy_text_files(source: Path, target: Path) -> None:
     """Permissions are left behind: a copy from a read-only cache must not be read-only."""
-    for name, content in read_text_files(source).items():
+    for name, content in _read_text_files(source).items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_bytes(content)
 
@@ -87,7 +96,7 @@ def carry_text_folder(source: ModelSource, target: PathLike) -> None:
     original = next(filter(Path.is_dir, folders), None)
     if original is None:
         remove_text_folder(target)
-    elif read_text_files(original) != read_text_files(text_folder(target)):
+    elif _read_text_files(original) != _read_text_files(text_folder(target)):
         with replacing_text_folder(target) as folder:
             copy_text_files(original, folder)
 

@@ -28,7 +28,8 @@ from mhc_graph_ops.runtime.distributed import DistributedPipeline, is_one_of_sev
 from mhc_graph_ops.runtime.library import get_library_path, instruction_set
 from mhc_graph_ops.runtime.memory import keep_weights_mapped
 from mhc_graph_ops.runtime.preparation import prepare_for_runtime
-from mhc_graph_ops.runtime.stages import Pipeline, Runner, Signature, require_inputs
+from mhc_graph_ops.runtime.runner import Runner
+from mhc_graph_ops.runtime.stages import Pipeline, Signature, require_inputs
 
 __all__ = ["BFLOAT16", "MAX_THREADS", "Session"]
 
@@ -80,14 +81,14 @@ class Session:
         return self._runner.session
 
     def get_inputs(self) -> list[ort.NodeArg]:
-        return self._runner.get_inputs()
+        return list(self._runner.get_inputs())
 
     def get_outputs(self) -> list[ort.NodeArg]:
-        return self._runner.get_outputs()
+        return list(self._runner.get_outputs())
 
     def get_overridable_initializers(self) -> list[ort.NodeArg]:
         """The inputs that have a default, and so may be left out of the feeds."""
-        return self._runner.get_overridable_initializers()
+        return list(self._runner.get_overridable_initializers())
 
     def get_modelmeta(self) -> ort.ModelMetadata:
         return self._runner.get_modelmeta()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io.stages import Stages, check_wiring
+from mhc_graph_ops.runtime.runner import Metadata, Runner
 
-__all__ = ["Argument", "OpenStage", "Pipeline", "Runner", "Signature", "Wiring", "require_inputs"]
+__all__ = ["Argument", "OpenStage", "Pipeline", "Signature", "Wiring", "require_inputs"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,16 +23,6 @@ class Argument:
     name: str
     type: str
     shape: list[int | str | None]
-
-
-class Runner(Protocol):
-    """What a `Session` asks of a file, and of a folder."""
-
-    def get_inputs(self) -> list[ort.NodeArg]: ...
-    def get_overridable_initializers(self) -> list[ort.NodeArg]: ...
-    def get_outputs(self) -> list[ort.NodeArg]: ...
-    def get_modelmeta(self) -> ort.ModelMetadata: ...
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]: ...
 
 
 OpenStage = Callable[[Path | ir.Model], Runner]
@@ -54,7 +44,7 @@ class Signature:
     @classmethod
     def of(cls, runner: Runner) -> Signature:
         sides = (runner.get_inputs(), runner.get_overridable_initializers(), runner.get_outputs())
-        return cls(*([Argument(value.name, value.type, value.shape) for value in side] for side in sides))
+        return cls(*([Argument(value.name, value.type, list(value.shape)) for value in side] for side in sides))
 
     @property
     def reads(self) -> list[str]:
@@ -123,7 +113,7 @@ class Pipeline:
     def get_outputs(self) -> list[Argument]:
         return list(self._wiring.whole.outputs)
 
-    def get_modelmeta(self) -> ort.ModelMetadata:
+    def get_modelmeta(self) -> Metadata:
         return self._stages[0].get_modelmeta()  # every stage has that of the whole model
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
