@@ -80,11 +80,11 @@ def _needs_widening(node: ir.Node) -> bool:
 
 
 def _widen_inputs(node: ir.Node, wide_copies: dict[ir.Value, ir.Value], names: Names) -> None:
-    build = Builder(node, names)
     for index, value in enumerate(node.inputs):
         if value is None or not _is_narrow(value):
             continue
         if value not in wide_copies:
+            build = Builder(node, names, prefix=f"{value.name}/widened")
             wide_copies[value] = build.cast(value, ir.DataType.FLOAT)
         node.replace_input_with(index, wide_copies[value])
 
