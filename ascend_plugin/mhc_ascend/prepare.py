@@ -2,44 +2,66 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+from collections.abc import Callable
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
+from onnx_ir.passes import common
 
-from mhc_ascend.chips.kernel_check import Problem, check_sizes, find_cautions, find_problems, needs_only_a_cast
-from mhc_ascend.chips.names import Chip, Family, find_chip
+from mhc_ascend.chips.names import Chip, find_chip
 from mhc_ascend.chips.standard_operators import count_without_plugin
-from mhc_ascend.passes.layout import rename_inputs, write_atc_copy
-from mhc_ascend.passes.mhc_forms import cast_streams, fix_shape, write_attributes
-from mhc_ascend.passes.opset import annotate, lower_opset
-from mhc_ascend.passes.standard_forms import rewrite_standard_forms
+from mhc_ascend.passes.ai_core import count_off_core, expand_experts_in_int32
+from mhc_ascend.passes.annotating import annotate_values
+from mhc_ascend.passes.atc_file import drop_omitted_ports, name_nodes, spell_out_domains
+from mhc_ascend.passes.findings import CAST, LOWERED, NO_KERNEL, Findings, Verdict
+from mhc_ascend.passes.inputs import FixInputSizesPass, RenameInputsPass, tie_constant_outputs
+from mhc_ascend.passes.mhc_forms import SettleMhcNodesPass
+from mhc_ascend.passes.new_opsets import LowerNewOpsetPass
+from mhc_ascend.passes.old_opsets import raise_old_opset
+from mhc_ascend.passes.standard_forms.ge_types import CheckGeTypesPass
+from mhc_ascend.passes.standard_forms.rewriting import RewriteStandardFormsPass
+from mhc_ascend.passes.unrolling import UnrollLoopsPass
+from mhc_ascend.passes.vendor_nodes import WriteVendorNodesPass
+from mhc_ascend.shapes.fixing import length_pass
+from mhc_ascend.shapes.planning import plan_shapes
+from mhc_ascend.shapes.settling import GivenShapes, SettledShapes
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.fusion import fold_weights
-from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.io import PathLike, load, model_files, refuse_overwriting
-from mhc_graph_ops.ops.nodes import mhc_nodes
-from mhc_graph_ops.passes.experts import expand_experts, require_disk_for_experts
+from mhc_graph_ops.io import ModelSource, PathLike, model_files, refuse_overwriting, save
+from mhc_graph_ops.io.saving import require_writable
+from mhc_graph_ops.io.text_files import carry_text_folder
+from mhc_graph_ops.passes.experts import require_disk_for_experts
 from mhc_graph_ops.passes.functions import inline_functions
-from mhc_graph_ops.passes.lowering import lower_nodes
-from mhc_graph_ops.passes.opset import raise_opset
+from mhc_graph_ops.passes.running import GraphPass, run_passes
+from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
 
-__all__ = ["CAST_TYPES", "NO_KERNEL", "Options", "Report", "Verdict", "adapt", "check", "prepare", "write"]
+__all__ = ["NO_KERNEL", "Options", "Report", "Verdict", "adapt", "check", "prepare", "write"]
 
-
-CAST_TYPES = {"bf16": ir.DataType.BFLOAT16, "fp16": ir.DataType.FLOAT16}
-
-KERNEL, CAST, LOWERED, NO_KERNEL = "kernel", "kernel, with casts", "lowered", "no kernel"
+_CAST_TYPES = {
+    "bfloat16": ir.DataType.BFLOAT16,
+    "float16": ir.DataType.FLOAT16,
+    "bf16": ir.DataType.BFLOAT16,
+    "fp16": ir.DataType.FLOAT16,
+}
+_MIN_LIFTED_VALUES = 64  # anything smaller is saved inside the .onnx
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    cast: str | None = None  # a key of CAST_TYPES
+    cast: str | None = None  # the type in which float32 nodes may work
     lower_unsupported: bool = False
     no_hf32: bool = False
     need_backward: bool = False
+    strict: bool = False  # fail unless there are mHC nodes, and each reaches a kernel
+
+    def __post_init__(self) -> None:
+        if self.cast not in (None, *_CAST_TYPES):
+            raise MhcError(f"`cast` is {self.cast!r}; it must be bfloat16 or float16.")
+
+    @property
+    def cast_type(self) -> ir.DataType | None:
+        return None if self.cast is None else _CAST_TYPES[self.cast]
 
     def arguments(self) -> list[str]:
         """As the command line spells them."""
@@ -53,116 +75,186 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
-    name: str | None
-    op_type: str
-    outcome: str
-    problems: list[Problem]
-
-
-@dataclasses.dataclass(frozen=True)
 class Report:
     passed: bool
     chip: Chip
     nodes: list[Verdict]
-    opset: int
-    obstacles: list[str]  # outside the mHC nodes
-    without_plugin: dict[str, int]
+    opset: int  # of the ATC copy
+    obstacles: list[str]  # whatever fails the check, apart from a node that has no kernel
+    without_plugin: dict[str, int]  # by type, the nodes for which we know no ATC plugin
     renamed_inputs: dict[str, str]
     warnings: list[str]
 
 
-def check(path: PathLike, soc: str) -> Report:
-    chip = find_chip(soc)
-    return adapt(load(path), chip, Options())
+@GraphPass
+def _fold_weights(model: ir.Model) -> bool:
+    fold_weights(model)
+    return True
 
 
-def prepare(path: PathLike, output: PathLike, soc: str, options: Options) -> Report:
-    """Writes the ATC copy, if the report says that the model passed."""
-    chip, model = find_chip(soc), load(path)
-    refuse_overwriting([output], model_files(path, model))
-    report = adapt(model, chip, options)
+def _adapting_passes(
+    chip: Chip, options: Options, shapes: SettledShapes, findings: Findings
+) -> list[ir.passes.PassBase]:
+    """After each of these, the model still runs on CPU."""
+    sizes = {name: [size.low if size.is_fixed else None for size in shape] for name, shape in shapes.items()}
+    return [
+        # One graph of plain nodes, at an opset from 15 to 18.
+        FixInputSizesPass(sizes),
+        inline_functions,  # GE ignores them
+        expand_experts_in_int32,
+        common.RemoveInitializersFromInputsPass(),  # GE takes such an input for a constant
+        common.RemoveUnusedNodesPass(),
+        raise_old_opset,
+        _fold_weights,
+        annotate_values,
+        LowerNewOpsetPass(findings),
+        UnrollLoopsPass(findings),
+        # Each node in a form that GE gets right. Lowering an mHC node adds standard ones, so it comes first.
+        SettleMhcNodesPass(chip, options.cast_type, options.lower_unsupported, findings),
+        RewriteStandardFormsPass(findings),
+        CheckGeTypesPass(findings),
+        # The graph's edges.
+        tie_constant_outputs,
+        common.LiftConstantsToInitializersPass(size_limit=_MIN_LIFTED_VALUES),
+        common.LiftSubgraphInitializersToMainGraphPass(),  # GE finds a data file only from there
+        RenameInputsPass(findings),
+    ]
+
+
+def _writing_passes(options: Options) -> list[ir.passes.PassBase]:
+    """After these, the model is fit only to be saved."""
+    return [
+        common.RemoveUnusedNodesPass(),
+        WriteVendorNodesPass(options.vendor_flags()),
+        common.RemoveUnusedOpsetsPass(),
+        drop_omitted_ports,
+        common.NameFixPass(),  # also names omitted outputs, which GE would wire to every omitted input
+        name_nodes,
+    ]
+
+
+def check(
+    model: ModelSource,
+    soc: str,
+    *,
+    like: str | None = None,
+    cast: str | None = None,
+    lower_unsupported: bool = False,
+    strict: bool = False,
+    input_shapes: GivenShapes | None = None,
+    max_length: int | None = None,
+    chunk_size: int | None = None,
+    batch_size: int | None = None,
+) -> Report:
+    """Says what `prepare` would do with the same options for the chip `soc`, and writes nothing.
+
+    `model` is a path, bytes, a model in memory or a folder of stages, and is never changed.
+    """
+    chip = find_chip(soc, like)
+    options = Options(cast, lower_unsupported, strict=strict)
+    loaded = load_whole(model)
+    shapes = _settled(loaded, input_shapes, length_pass(max_length, chunk_size, batch_size))
+    return adapt(loaded, chip, options, shapes)
+
+
+def prepare(
+    model: ModelSource,
+    output: PathLike,
+    soc: str,
+    *,
+    like: str | None = None,
+    cast: str | None = None,
+    lower_unsupported: bool = False,
+    strict: bool = False,
+    no_hf32: bool = False,
+    need_backward: bool = False,
+    input_shapes: GivenShapes | None = None,
+    max_length: int | None = None,
+    chunk_size: int | None = None,
+    batch_size: int | None = None,
+) -> Report:
+    """Writes the ATC copy of `model` for the chip `soc`, if the report says that it passed."""
+    chip = find_chip(soc, like)
+    options = Options(cast, lower_unsupported, no_hf32, need_backward, strict)
+    require_writable(output)
+    loaded = load_whole(model)
+    refuse_overwriting([output], model_files(model, loaded))
+    shapes = _settled(loaded, input_shapes, length_pass(max_length, chunk_size, batch_size))
+    report = adapt(loaded, chip, options, shapes)
     if report.passed:
-        write(model, output, options)
+        write(loaded, output, options, alongside=lambda: carry_text_folder(model, output))
     return report
 
 
-def adapt(model: ir.Model, chip: Chip, options: Options) -> Report:
-    """Rewrites `model` for the chip, as far as it can. The result is still a model that runs on CPU."""
-    if options.no_hf32 and chip.family is Family.ASCEND_950:
-        raise MhcError(f"{chip.name} always multiplies by phi in HF32. Leave out --no-hf32.")
+def adapt(model: ir.Model, chip: Chip, options: Options, shapes: SettledShapes | None = None) -> Report:
+    """Rewrites `model` for the chip, as far as it can. The inputs take those sizes in `shapes` that are fixed."""
+    if options.no_hf32 and chip.limits.always_hf32:
+        raise MhcError(f"{chip.name} always multiplies by phi in HF32. Leave out `no_hf32`.")
+    findings = Findings()
     with progress("Checking the model"):
-        obstacles = _normalise(model)
-        verdicts, cautions = _settle_nodes(model, chip, options)
-        passed = not obstacles and all(verdict.outcome != NO_KERNEL for verdict in verdicts)
-        if not obstacles:
-            rewrite_standard_forms(model)
-    renamed = rename_inputs(model)
-    warnings = [f"{caution} (Nodes: {count}.)" for caution, count in cautions.items()]
-    warnings += _model_warnings(model, verdicts, options)
+        run_passes(model, _adapting_passes(chip, options, shapes or {}, findings))
+    obstacles = [*findings.obstacles, *_model_obstacles(model, options, findings.verdicts)]
     return Report(
-        passed, chip, verdicts, model.opset_imports[""], obstacles, count_without_plugin(model), renamed, warnings
+        passed=not obstacles and all(verdict.outcome != NO_KERNEL for verdict in findings.verdicts),
+        chip=chip,
+        nodes=findings.verdicts,
+        opset=model.opset_imports[""],
+        obstacles=obstacles,
+        without_plugin=count_without_plugin(model),
+        renamed_inputs=findings.renamed_inputs,
+        warnings=[*findings.warnings, *_model_warnings(model, chip, options, findings.verdicts)],
     )
 
 
-def write(model: ir.Model, output: PathLike, options: Options) -> None:
-    """Saves an adapted model as the ATC copy."""
-    for node in mhc_nodes(model):
-        write_attributes(node, options.vendor_flags())
+def write(model: ir.Model, output: PathLike, options: Options, alongside: Callable[[], None] | None = None) -> None:
+    """Saves an adapted model as the ATC copy. `alongside` is as in `save`."""
+    run_passes(model, _writing_passes(options))
     require_disk_for_experts(model, output)
-    write_atc_copy(model, output)
+    save(model, output, check=False, edit=spell_out_domains, alongside=alongside)
 
 
-def _normalise(model: ir.Model) -> list[str]:
-    inline_functions(model)  # GE ignores them
-    expand_experts(model)
-    RemoveInitializersFromInputsPass()(model)  # GE takes such an input for a constant
-    RemoveUnusedNodesPass()(model)
-    raise_opset(model)
-    fold_weights(model)
-    annotate(model)
-    for node in mhc_nodes(model):
-        check_sizes(node)
+def _settled(model: ir.Model, given: GivenShapes | None, fixing: ir.passes.PassBase | None) -> SettledShapes:
+    if fixing is not None:
+        fixing(model)
+    return plan_shapes([model], given, gears=None)[0].shapes if given else {}
+
+
+def _model_obstacles(model: ir.Model, options: Options, verdicts: list[Verdict]) -> list[str]:
+    obstacles = []
     if not model.graph.inputs:
-        return ["The model has no input, and ATC needs one. Export it with its inputs."]
-    return lower_opset(model)
+        obstacles.append("The model has no input, and ATC needs one. Export it with its inputs.")
+    if options.strict and not verdicts:
+        obstacles.append("`strict` asks for mHC nodes that reach a kernel, and the model has none.")
+    lowered = sum(verdict.outcome == LOWERED for verdict in verdicts)
+    if options.strict and lowered:
+        obstacles.append(f"`strict` asks that every mHC node reach a kernel, and {lowered} would be lowered.")
+    return obstacles
 
 
-def _outcome(problems: list[Problem], options: Options) -> str:
-    if not problems:
-        return KERNEL
-    if options.cast and needs_only_a_cast(problems):
-        return CAST
-    return LOWERED if options.lower_unsupported else NO_KERNEL
-
-
-def _settle_nodes(model: ir.Model, chip: Chip, options: Options) -> tuple[list[Verdict], collections.Counter[str]]:
-    problems = {node: find_problems(node, chip) for node in mhc_nodes(model)}
-    verdicts = {
-        node: Verdict(node.name, node.op_type, _outcome(found, options), found) for node, found in problems.items()
-    }
-    kept = [node for node, verdict in verdicts.items() if verdict.outcome in (KERNEL, CAST)]
-    cautions = collections.Counter(caution for node in kept for caution in find_cautions(node, chip))
-    lower_nodes(model, [node for node, verdict in verdicts.items() if verdict.outcome == LOWERED])
-    names = Names(model)
-    for node in kept:
-        is_cast = verdicts[node].outcome == CAST
-        fix_shape(cast_streams(node, CAST_TYPES[str(options.cast)], names) if is_cast else node, names)
-    return list(verdicts.values()), cautions
-
-
-def _model_warnings(model: ir.Model, verdicts: list[Verdict], options: Options) -> list[str]:
+def _model_warnings(model: ir.Model, chip: Chip, options: Options, verdicts: list[Verdict]) -> list[str]:
     warnings = []
+    if chip.like is not None:
+        warnings.append(
+            f"mhc-onnx does not know {chip.name}, and assumes the limits of {chip.like}. Past its real limits a kernel "
+            "may give wrong numbers without an error, so compare the outputs with the CPU."
+        )
     if not verdicts:
         warnings.append("The model has no mHC node. If it computes mHC, run `mhc-onnx fuse` first.")
-    if any(verdict.outcome == CAST for verdict in verdicts):
-        overflow = ", which overflows above 65504" if options.cast == "fp16" else ""
+    if options.cast_type is not None and any(verdict.outcome == CAST for verdict in verdicts):
+        overflow = ", which overflows above 65504" if options.cast_type == ir.DataType.FLOAT16 else ""
         warnings.append(
-            f"The streams are rounded to {options.cast}{overflow}. See what that costs with `mhc-onnx compare`."
+            f"The streams are rounded to {options.cast_type.numpy().name}{overflow}. See what that costs with "
+            "`mhc-onnx compare`."
         )
     if any(value.dtype == ir.DataType.BFLOAT16 for value in model.graph.inputs):
         warnings.append(
             "An input is bfloat16. GE parses that, but ATC's manual does not list it as an input type. If ATC refuses "
             "it, export in float16, or with a float32 input and a cast inside the model."
+        )
+    if not chip.limits.has_int64_arithmetic and (off_core := count_off_core(model)):
+        counts = ", ".join(f"{op_type} ({count})" for op_type, count in off_core.items())
+        warnings.append(
+            f"In int64, these leave the AI Core for the slow AI CPU: {counts}. Compute them in int32. For a model from "
+            "`mhc-onnx export`, export it again."
         )
     return warnings

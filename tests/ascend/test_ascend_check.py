@@ -75,7 +75,7 @@ def test_every_family_takes_the_usual_node(check, operator, soc):
         (PRE_SINKHORN, ASCEND_950, 8, 16, [("streams (N)", 8), ("hidden size (D)", 16)]),
         (PREMIX, A2, 2, 128, [("streams (N)", 2)]),
         (PRE, A2, 8, 128, [("streams (N)", 8)]),
-        (PRE, ASCEND_950, 6, 48, []),
+        (PRE, ASCEND_950, 6, 48, [("streams (N)", 6), ("hidden size (D)", 48)]),
         (PRE, ASCEND_950, 4, 16400, [("hidden size (D)", 16400)]),
         (POST, A2, 4, 99968, []),
         (POST, A2, 4, 100096, [("hidden size (D)", 100096)]),
@@ -90,14 +90,14 @@ def test_limits_differ_by_operator_and_chip(check, operator, soc, streams, width
 
 
 def test_a_refusal_gives_the_value_the_limit_its_release_and_the_remedy(tmp_path):
-    result = ascend("check", saved(site(x_shape=(1, 4, 3600), dtype=np.float32, num_iters=10), tmp_path))
+    result = ascend("check", saved(site(x_shape=(1, 4, 3600), dtype=np.float32, num_iters=10), tmp_path), "--verbose")
     assert result.status == 1
     for text in (
         "type of x is float32; allowed: bfloat16 or float16",
         "hidden size (D) is 3600; allowed: multiples of 128 up to 99968",
         "num_iters is 10; allowed: 20",
         "CANN 9.1.0",
-        "--cast bf16",
+        "--cast",
         "--lower-unsupported",
     ):
         assert text in result.out
@@ -138,7 +138,7 @@ def test_a_phi_of_the_wrong_height_is_caught_where_x_hides_n(tmp_path):
     [
         (site(hc_eps=0.0), A2, "NaN"),
         (site(PREMIX), A2, "newest MhcPreSinkhorn"),
-        (site(PRE), A2, "single-operator calls"),
+        (site(PRE), A2, "MhcPreSinkhorn serves, in training mode"),
         (site(dtype=BFLOAT16), A2, "input is bfloat16"),
         (site(), ASCEND_950, "take only 4096 or 7168"),
         (site(), ASCEND_950, "phi within"),
@@ -159,14 +159,13 @@ def test_the_vendors_own_ranges_draw_no_warning(check):
     assert check(model, ASCEND_950)["warnings"] == check(chain_model(2, np.float16, width=128))["warnings"] == []
 
 
-@pytest.mark.parametrize(("opset", "norm"), [(17, {}), (18, {"ReduceL2": 1})])
-def test_operators_without_a_known_plugin_are_listed(check, opset, norm):
+def test_operators_without_a_known_plugin_are_listed(check):
     graph = """g (float[2,2] x) => (float[?,?] y) {
-        a = ReduceL2 (x)  b = local.Mystery (a)  c = local.Mystery (b)  d = Add (c, x)  y = Col2Im (d, d, d)
+        a = ReduceL2 (x)  b = local.Mystery (a)  c = local.Mystery (b)  d = Add (c, x)  y = DFT (d)
     }"""
-    report = check(parse_model(graph, opset))
+    report = check(parse_model(graph))
     assert report["passed"]
-    assert report["without_plugin"] == {"Col2Im": 1, "local::Mystery": 2, **norm}
+    assert report["without_plugin"] == {"DFT": 1, "local::Mystery": 2}
 
 
 def test_nodes_in_functions_are_checked_with_their_callers_attributes(check):

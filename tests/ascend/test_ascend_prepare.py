@@ -1,5 +1,6 @@
 """The ATC copy has none of the forms that GE mishandles, and computes what the model does."""
 
+import logging
 import tracemalloc
 
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from mhc_ascend.prepare import prepare
 from mhc_graph_ops.io import load, save
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.passes.functions import attach_functions
 from mhc_onnx import Session
-from support.ascend import ascend, atc_copy, every_node, parser_keys, saved, site
+from support.ascend import A2, ascend, atc_copy, every_node, parser_keys, saved, site
+from support.cli import mhc_onnx_command
 from support.operators import (
     BFLOAT16,
     OPERATORS,
@@ -36,7 +39,7 @@ def op_types(model):
 
 
 def ours(model):
-    return [node for node in every_node(model.graph) if node.domain == schema.DOMAIN]
+    return [node for node in every_node(model.graph) if node.domain.startswith(schema.DOMAIN)]
 
 
 def attributes(node):
@@ -87,7 +90,28 @@ def test_x_gets_rank_4(tmp_path, operator):
     assert ranks[ours(copy)[0].input[0]] == 4
     assert copy.graph.input == model.graph.input
     assert copy.graph.output == model.graph.output
-    assert_same_outputs(model, copy, feeds_for(model, inputs))
+    if operator is not schema.PRE:  # whose logits are computed anew, and checked below
+        assert_same_outputs(model, copy, feeds_for(model, inputs))
+
+
+@pytest.mark.parametrize(("x_shape", "opset", "hc_eps"), [((5, 4, 128), 18, 1e-3), ((2, 3, 4, 256), 11, 0.0)])
+def test_mhc_pre_comes_from_the_training_outputs_of_pre_sinkhorn(tmp_path, x_shape, opset, hc_eps):
+    epsilons = {"hc_eps": hc_eps, "norm_eps": 0.25}
+    inputs = random_inputs(schema.PRE, x_shape, np.float16)
+    model = one_node_model(schema.PRE, inputs, **epsilons)
+    model.opset_import[0].version = opset
+    (verdict,) = prepare(model, tmp_path / "atc.onnx", A2).nodes
+    assert (verdict.op_type, verdict.outcome, verdict.kernel) == ("MhcPre", "kernel", "MhcPreSinkhorn")
+    copy = onnx.load(tmp_path / "atc.onnx")
+    assert [key for key in parser_keys(copy) if "Mhc" in key] == ["ai.mhc.atc::1::MhcPreSinkhornTraining"]
+    copy.graph.output.add(name=ours(copy)[0].output[3])
+    *results, h_pre = Session(copy).run(None, feeds_for(model, inputs))
+    expected = expected_outputs(schema.PRE, inputs, **epsilons)
+    np.testing.assert_allclose(results[0], expected[0], rtol=2**-11, atol=1e-5)
+    for got, wanted in zip(results[1:], expected[1:], strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
+    weighted = h_pre.reshape(x_shape[:-1])[..., None] * inputs["x"].astype(np.float64)
+    np.testing.assert_allclose(weighted.sum(-2), expected[0], rtol=0, atol=1e-5)
 
 
 def test_ge_is_shown_a_constant_n_and_d(tmp_path):
@@ -133,7 +157,7 @@ def test_a_node_without_a_kernel_stops_it(tmp_path, options):
     assert (tmp_path / "atc.onnx").read_text() == "earlier"
 
 
-@pytest.mark.parametrize(("choice", "dtype"), [("bf16", BFLOAT16), ("fp16", np.float16)])
+@pytest.mark.parametrize(("choice", "dtype"), [("bf16", BFLOAT16), ("float16", np.float16)])
 @pytest.mark.parametrize("operator", OPERATORS, ids=case_id)
 def test_cast_rounds_the_streams_and_nothing_else(tmp_path, operator, choice, dtype):
     inputs = random_inputs(operator, (3, 4, 128))
@@ -146,6 +170,15 @@ def test_cast_rounds_the_streams_and_nothing_else(tmp_path, operator, choice, dt
         assert got.dtype == np.float32
         assert np.array_equal(got, got.astype(dtype)) == port.has_stream_type
         np.testing.assert_allclose(got, expected, rtol=2**-8 if port.has_stream_type else 0, atol=1e-5)
+
+
+def test_cast_prints_only_its_own_warning(tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.Logger, "callHandlers", lambda _, record: logged.append(record.getMessage()))
+    result = ascend("prepare", saved(chain_model(1, width=128), tmp_path), tmp_path / "atc.onnx", "--cast", "bfloat16")
+    assert (result.status, result.out.count("Warning")) == (0, 1)
+    assert "warning" not in result.err.lower()
+    assert logged == []
 
 
 def test_only_nodes_without_a_kernel_are_lowered(tmp_path):
@@ -228,7 +261,7 @@ def test_names_are_unique_and_no_output_is_left_unnamed(tmp_path):
     copy = atc_copy(model, tmp_path)
     names = [node.name for node in copy.graph.node]
     assert len({*names, "", "x", "w_Initializer_1"}) == len(names) + 3
-    assert all(all(node.output) and node.input[-1] for node in copy.graph.node)
+    assert all(all(node.output) and all(node.input[-1:]) for node in copy.graph.node)
     assert [value.name for value in copy.graph.input] == ["x"]
     model.graph.node[2].name = "once"  # onnxruntime refuses it too
     assert_same_outputs(model, copy, {"x": normal(2, 4)})
@@ -254,6 +287,7 @@ def test_functions_and_branches_are_prepared_too(tmp_path):
     assert "big" in {tensor.name for tensor in copy.graph.initializer}
     x = normal(3, 4, 128, dtype=np.float16)
     assert_same_outputs(model, copy, *({"c": np.array(c), "x": x} for c in (True, False)))
+    assert mhc_onnx_command("run", tmp_path / "atc.onnx").status == 0
 
 
 @pytest.mark.parametrize(
@@ -266,6 +300,8 @@ def test_functions_and_branches_are_prepared_too(tmp_path):
         (21, "s = Constant <value = float[2] {2, 3}> ()  y = GroupNormalization <num_groups = 1> (x, s, s)"),
         (23, "s = Constant <value = float[4] {1, 2, 3, 4}> ()  y = RMSNormalization <epsilon = 0.25> (x, s)"),
         (23, "y = Attention <is_causal = 1> (x, x, x)"),
+        (23, 'z, "", "", w = Attention <qk_matmul_output_mode = 3> (x, x, x)  y = MatMul (w, z)'),
+        (23, "c = Constant <value = float[1,3,2] {1, 0, 2, 3, 1, 1}> ()  y = RotaryEmbedding (x, c, c)"),
         (24, "y = Swish (x)"),
     ],
 )
@@ -285,6 +321,7 @@ def test_newer_opsets_come_down_to_18(tmp_path, opset, body):
         (19, "y = AveragePool <kernel_shape = [1, 1], dilations = [2, 1]> (x)", "attribute dilations"),
         (19, "h = Cast <to = 17> (x)  y = Cast <to = 1> (h)", "float8e4m3fn"),
         (20, "y = GridSample (x, x)", "changed at opset 20"),
+        (20, "s = Constant <value_ints = [1, 2, 4, 4]> ()  y = AffineGrid (x, s)", "no older form"),
         (24, "y = TensorScatter (x, x)", "no older form"),
         (999, "y = Neg (x)", "newer than the installed onnx"),
     ],

@@ -1,5 +1,6 @@
 """The plugin, compiled against GE's real graph/operator.h and run against a stand-in for the rest of CANN."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mhc_ascend.chips.limits import GE_TYPES
 from mhc_ascend.toolchain.plugin import SOURCES, compile_command
 from mhc_ascend.toolchain.toolkit import Toolkit
 from mhc_graph_ops.ops import schema
@@ -25,10 +27,14 @@ FLOAT, INT, STRING, FLOATS = 1, 2, 3, 6
 SINKHORN = ["hc_mult=4", "num_iters=20", "hc_eps=1.0e-6", "norm_eps=1.0e-6", "need_backward=true"]
 FIRST_REVISION = ["1", "3", *SINKHORN]
 SECOND_REVISION = ["4", "8", *SINKHORN]
+# What the ATC copy has in the place of MhcPre.
+TRAINING = dataclasses.replace(
+    schema.PRE_SINKHORN, name="MhcPreSinkhornTraining", outputs=schema.PRE_SINKHORN.outputs * 2
+)
 NEWEST = {
     schema.PRE_SINKHORN: [*SECOND_REVISION, "enable_hf32=true"],
     schema.PRE_SINKHORN_PREMIX: [*SECOND_REVISION, "enable_hf32=true"],
-    schema.PRE: ["4", "6", "out_flag=0", "norm_eps=1.0e-6", "hc_eps=1.0e-6", "op_impl_mode=0"],
+    TRAINING: [*SECOND_REVISION, "enable_hf32=true"],
     schema.POST: ["4", "1"],
 }
 
@@ -61,7 +67,7 @@ def parse(request, toolkit, plugins):
         command = [
             toolkit.home / "bin/parse_node",
             plugins[request.param],
-            key or f"ai.mhc::1::{operator.name}",
+            key or f"{'ai.mhc.atc' if operator is TRAINING else 'ai.mhc'}::1::{operator.name}",
             inputs or "x," * len(operator.inputs),
             outputs or "y," * len(operator.outputs),
             attributes if isinstance(attributes, str) else text,
@@ -99,17 +105,17 @@ def test_it_asks_the_same_of_ge_under_both_abis(plugins):
     ],
 )
 def test_an_epsilon_arrives_exactly_in_every_form(parse, fields, expected):
-    for operator in (schema.PRE_SINKHORN, schema.PRE):
+    for operator in (schema.PRE_SINKHORN, TRAINING):
         for name, other in (("hc_eps", "norm_eps"), ("norm_eps", "hc_eps")):
             op = parse([{"name": name, **fields}], operator)
             assert (op[name], op[other]) == (float(np.float32(expected)), float(np.float32(1e-6)))
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=case_id)
+@pytest.mark.parametrize("operator", NEWEST, ids=case_id)
 def test_an_absent_attribute_gets_the_schemas_default(parse, operator):
     shifted = [setting.replace("=4", "=5").replace("=20", "=21").replace("e-6", "e-3") for setting in NEWEST[operator]]
     op = parse(operator=operator, prototype=shifted)
-    assert op["type"] == operator.name.removesuffix("Premix")
+    assert op["type"] == operator.name.removesuffix("Premix").removesuffix("Training")
     assert {name: op[name] for name in operator.defaults} == {
         name: type(value)(np.float32(value)) for name, value in operator.defaults.items()
     }
@@ -137,7 +143,7 @@ def test_the_second_revision_gets_no_attribute_that_it_lacks(parse):
         (schema.PRE_SINKHORN, ["4", "8", *SINKHORN[1:]], "has no attribute hc_mult"),
         (schema.PRE_SINKHORN, ["4", "8", *SINKHORN[:-1], "need_backward=1"], "has no attribute need_backward"),
         (schema.PRE_SINKHORN_PREMIX, SECOND_REVISION, "has no premix input"),
-        (schema.PRE, ["4", "3"], "has 4 inputs and 3 outputs"),
+        (TRAINING, ["4", "3"], "has 4 inputs and 3 outputs"),
         (schema.POST, ["3", "1"], "has 3 inputs and 1 outputs"),
     ],
     ids=case_id,
@@ -182,9 +188,14 @@ def test_what_cannot_be_read_exactly_is_refused(parse, attributes, reason):
 @pytest.mark.parametrize("operator", OPERATORS, ids=case_id)
 def test_every_key_that_we_write_is_registered(parse, operator, tmp_path):
     (key,) = (key for key in parser_keys(atc_copy(site(operator), tmp_path)) if "Mhc" in key)
-    for known in (key, f"ai.onnx::11::{operator.name}", f"ai.onnx::18::{operator.name}"):
-        assert parse(operator=operator, key=known)["type"] == operator.name.removesuffix("Premix")
-    assert "no such key" in parse(operator=operator, key=f"ai.mhc::2::{operator.name}")
+    written = TRAINING if operator is schema.PRE else operator
+    for known in (key, f"ai.onnx::11::{written.name}", f"ai.onnx::18::{written.name}"):
+        assert parse(operator=written, key=known)["type"] == GE_TYPES[operator.name]
+    assert "no such key" in parse(operator=written, key=key.replace("::1::", "::2::"))
+
+
+def test_the_node_for_mhc_pre_has_its_training_outputs_filled(parse):
+    assert parse(operator=TRAINING)["need_backward"] is True
 
 
 def test_the_command_builds_it_where_atc_looks(toolkit, tmp_path, monkeypatch):

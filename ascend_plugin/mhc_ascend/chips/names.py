@@ -3,51 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import re
 
+from mhc_ascend.chips.limits import FAMILIES, Family
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["Chip", "Family", "find_chip"]
+__all__ = ["FINDING_THE_NAME", "Chip", "find_chip"]
 
-
-class Family(enum.StrEnum):
-    A2 = "Atlas A2"
-    A3 = "Atlas A3"
-    ASCEND_950 = "Ascend 950"
-    FIRST_910 = "first-generation Ascend 910"
-    ASCEND_310 = "Ascend 310"
+FINDING_THE_NAME = (
+    "On an Atlas A2, `npu-smi info` shows the name. On an A3 or a 950, run `npu-smi info -t board -i ID` (on an A3, "
+    "with `-c CHIP_ID`), and join the Chip Name and the NPU Name with an underscore."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
     name: str  # in the vendor's letter case
-    family: Family
+    family: str  # a key of FAMILIES
+    like: str | None = None  # for a chip that we do not know, the one whose limits are assumed
+
+    @property
+    def limits(self) -> Family:
+        return FAMILIES[self.family]
+
+    @property
+    def memory_bytes(self) -> int | None:
+        for gib, endings in self.limits.memory.items():
+            if self.like is None and self.name.endswith(tuple(endings.split())):
+                return gib * 2**30
+        return None
 
 
-# After the file names in hicann/runtime, src/platform/platform_config. Bins keep being added, so they are patterns.
-_PATTERNS = {
-    r"910B[1-4]|910B2C|910B4-1": Family.A2,
-    r"910_93\d\d": Family.A3,
-    r"950(PR|DT)_95\w{2,3}|910_95\w\w": Family.ASCEND_950,
-    r"910(Pro|Premium)?[AB]?": Family.FIRST_910,
-    r"310([BP]\d)?": Family.ASCEND_310,
-}
+def find_chip(name: str, like: str | None = None) -> Chip:
+    """The chip called `name` in any letter case, with or without the "Ascend" that npu-smi leaves out.
+
+    A chip that we do not know is let through if `like` names one that we do. Its name then goes to ATC as it is given.
+    """
+    if not isinstance(name, str):
+        raise MhcError(f"The chip is {name!r}. Give its name, such as Ascend910B3.")
+    model = _in_vendor_case(name.strip().lower().removeprefix("ascend"))
+    for family, limits in FAMILIES.items():
+        if re.fullmatch(limits.pattern, model, re.ASCII):
+            return Chip(f"Ascend{model}", family)
+    if like is not None and re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        known = find_chip(like)
+        return Chip(name, known.family, known.name)
+    examples = ", ".join(f"{limits.example} ({family})" for family, limits in FAMILIES.items() if limits.post)
+    raise MhcError(
+        f"'{name}' is not a chip that mhc-onnx knows. Give a full name, such as {examples}. {FINDING_THE_NAME} "
+        "For a newer chip, also name the nearest known one as `like`."
+    )
 
 
 def _in_vendor_case(model: str) -> str:
     series, underscore, variant = model.partition("_")
     series = series.upper().replace("PRO", "Pro").replace("PREMIUM", "Premium")
     return series + underscore + re.sub(r"(?<=^95)a", "A", variant.lower())
-
-
-def find_chip(name: str) -> Chip:
-    """The chip called `name` in any letter case, with or without the "Ascend" that npu-smi leaves out."""
-    model = _in_vendor_case(name.strip().lower().removeprefix("ascend"))
-    for pattern, family in _PATTERNS.items():
-        if re.fullmatch(pattern, model, re.ASCII):
-            return Chip(f"Ascend{model}", family)
-    raise MhcError(
-        f"'{name}' is not a chip that mhc-onnx knows. Give the full name from `npu-smi info`, such as Ascend910B3 "
-        "(Atlas A2), Ascend910_9382 (Atlas A3) or Ascend950PR_9579."
-    )

@@ -11,9 +11,9 @@ from mhc_graph_ops.ops import schema
 
 __all__ = ["count_without_plugin"]
 
-# Registered up to opset 18 in hicann/ops-math (c4193324) and hicann/ops-nn (e5c3fa93); then, on the last line, those
-# that only onnxruntime's CANN provider lists. A release may ship others in closed form. The sequence operators are
-# left out: their plugins name GE operators that no open package defines.
+# Registered up to opset 18 in hicann/ops-math (c4193324) and hicann/ops-nn (e5c3fa93), or rewritten by us. What their
+# plugins get wrong is in passes/standard_forms/table.py. A release may ship others, which we have not read. The
+# sequence operators are left out: their plugins name GE operators that no open package defines.
 _KNOWN_NAMES = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Bernoulli BitShift
     BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Compress Concat Constant ConstantOfShape
@@ -26,18 +26,17 @@ _KNOWN_NAMES = """
     ReduceSumSquare Relu Reshape Resize ReverseSequence Round ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign
     Sin Sinh Size Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan
     Tanh ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Where Xor
-    MaxRoiPool NonMaxSuppression RoiAlign TfIdfVectorizer
+    ReduceL1 ReduceL2
 """
 _KNOWN = frozenset(_KNOWN_NAMES.split())
-_KNOWN_UP_TO_17 = frozenset({"ReduceL1", "ReduceL2"})
+_UNROLLED = ("Loop", "Scan")  # or else an obstacle, which is reported as one
 
 
 def count_without_plugin(model: ir.Model) -> dict[str, int]:
     """How many nodes there are of each type that ATC may not parse."""
-    known = _KNOWN | _KNOWN_UP_TO_17 if model.opset_imports[""] <= 17 else _KNOWN
     types = [
         f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         for node in all_nodes(model)
-        if node.domain != schema.DOMAIN
+        if node.domain != schema.DOMAIN and node.op_type not in _UNROLLED
     ]
-    return dict(sorted(collections.Counter(name for name in types if name not in known).items()))
+    return dict(sorted(collections.Counter(name for name in types if name not in _KNOWN).items()))

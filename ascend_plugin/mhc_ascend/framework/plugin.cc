@@ -84,10 +84,10 @@ void MapPreSinkhornPremix(mhc::Attributes& attributes, ge::Operator& op) {
   MapPreSinkhorn(attributes, op);
 }
 
-void MapPre(mhc::Attributes& attributes, ge::Operator& op) {
-  RequirePrototype(op, 6);
-  SetEpsilons(attributes, op);
-  Set(op, "out_flag", int64_t{0});
+// Stands in for MhcPre, for which GE has no prototype. The fifth and sixth outputs are filled only for training.
+void MapPreSinkhornTraining(mhc::Attributes& attributes, ge::Operator& op) {
+  MapPreSinkhorn(attributes, op);
+  Set(op, "need_backward", true);
 }
 
 void MapPost(mhc::Attributes&, ge::Operator& op) { RequirePrototype(op, 1); }
@@ -115,8 +115,8 @@ domi::ParseParamByOpFunc Callback(Ports ports, Mapping map) {
 }
 
 // The ai.onnx keys serve models whose domains were stripped to get past E16005, as with the vendor's own plugins.
-std::vector<ge::AscendString> Keys(const std::string& op_type) {
-  std::vector<ge::AscendString> keys{ge::AscendString(("ai.mhc::1::" + op_type).c_str())};
+std::vector<ge::AscendString> Keys(const std::string& op_type, const std::string& domain = "ai.mhc") {
+  std::vector<ge::AscendString> keys{ge::AscendString((domain + "::1::" + op_type).c_str())};
   for (int opset = 11; opset <= 18; ++opset) {
     keys.emplace_back(("ai.onnx::" + std::to_string(opset) + "::" + op_type).c_str());
   }
@@ -139,10 +139,10 @@ REGISTER_CUSTOM_OP("MhcPreSinkhorn")
     .ParseParamsByOperatorFn(Callback({5, 4}, MapPreSinkhornPremix))
     .ImplyType(ImplyType::TVM);
 
-REGISTER_CUSTOM_OP("MhcPre")
+REGISTER_CUSTOM_OP("MhcPreSinkhorn")
     .FrameworkType(ONNX)
-    .OriginOpType(Keys("MhcPre"))
-    .ParseParamsByOperatorFn(Callback({4, 3}, MapPre))
+    .OriginOpType(Keys("MhcPreSinkhornTraining", "ai.mhc.atc"))
+    .ParseParamsByOperatorFn(Callback({4, 6}, MapPreSinkhornTraining))
     .ImplyType(ImplyType::TVM);
 
 REGISTER_CUSTOM_OP("MhcPost")

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from onnx import defs
 from onnx_ir.passes.common import InlinePass
 
-from mhc_graph_ops.analysis import Shapes
+from mhc_ascend.passes.annotating import annotate
+from mhc_ascend.passes.findings import Findings
+from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.traversal import all_graphs, all_nodes
-from mhc_graph_ops.ops.nodes import label
+from mhc_graph_ops.graph.traversal import all_nodes
 
-__all__ = ["ATC_OPSET", "annotate", "lower_opset"]
+__all__ = ["ATC_OPSET", "LowerNewOpsetPass"]
 
 ATC_OPSET = 18
 
@@ -25,47 +26,46 @@ _REDEFINED = {"DFT", "GridSample", "GroupNormalization"}
 _NEW_CHOICES = {"Pad": ("mode", "wrap"), "Resize": ("coordinate_transformation_mode", "half_pixel_symmetric")}
 _ONLY_FOR_FLOAT8 = {"saturate", "round_mode"}
 _DEFINITIONS = "mhc.definitions"
+# The operators whose ONNX definitions were tried. AffineGrid's gives a graph that no runtime loads.
+_EXPANDED = {"Attention", "Gelu", "GroupNormalization", "RMSNormalization", "RotaryEmbedding", "Swish"}
 
 
-def annotate(model: ir.Model) -> None:
-    """Writes the inferred type and shape on every value inside the model."""
-    shapes = Shapes(model)
-    for graph in all_graphs(model):
-        for value in (*graph.initializers.values(), *(value for node in graph for value in node.outputs)):
-            if not value.is_graph_output() or value.shape is None:
-                shapes.annotate(value)
+class LowerNewOpsetPass(ir.passes.InPlacePass):
+    """Takes an annotated model without functions. The opset changes only if no node stands in the way."""
 
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
 
-def lower_opset(model: ir.Model) -> list[str]:
-    """Takes an annotated model without functions. Returns what stands in the way; the opset changes if nothing does."""
-    opset = model.opset_imports[""]
-    if opset <= ATC_OPSET:
-        return []
-    if opset > defs.onnx_opset_version():
-        return [f"Opset {opset} is newer than the installed onnx knows. Export the model at opset {ATC_OPSET}."]
-    while _expand_new_operators(model, opset):
-        annotate(model)
-    nodes = [node for node in all_nodes(model) if node.domain == ""]
-    obstacles = {
-        (node.op_type, reason): f"{label(node)} cannot go from opset {opset} to {ATC_OPSET}, the newest that ATC "
-        f"takes: {reason}. Export the model at opset {ATC_OPSET}."
-        for node in reversed(nodes)
-        if (reason := _obstacle(node, opset))
-    }
-    if obstacles:
-        return sorted(obstacles.values())
-    for node in nodes:
-        for name in set(node.attributes) - set(defs.get_schema(node.op_type, ATC_OPSET).attributes):
-            del node.attributes[name]
-        node.version = None
-    model.opset_imports[""] = ATC_OPSET
-    return []
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        opset = model.opset_imports[""]
+        if opset <= ATC_OPSET:
+            return ir.passes.PassResult(model, modified=False)
+        while _expand_new_operators(model, opset):
+            annotate(model)
+        nodes = [node for node in all_nodes(model) if node.domain == ""]
+        reasons = {node: reason for node in nodes if (reason := _obstacle(node, opset))}
+        for node, reason in reasons.items():
+            self._findings.refuse(
+                node,
+                f"it cannot go from opset {opset} to {ATC_OPSET}, the newest that ATC has plugins for, as {reason}. "
+                f"Export the model at opset {ATC_OPSET}.",
+            )
+        if not reasons:
+            for node in nodes:
+                for name in set(node.attributes) - set(defs.get_schema(node.op_type, ATC_OPSET).attributes):
+                    del node.attributes[name]
+                node.version = None
+            model.opset_imports[""] = ATC_OPSET
+        return ir.passes.PassResult(model, modified=True)
 
 
 def _obstacle(node: ir.Node, opset: int) -> str | None:
+    if opset > defs.onnx_opset_version():
+        return "that opset is newer than the installed onnx knows"
     if not defs.has(node.op_type, ATC_OPSET):
         return "it has no older form"
-    old, new = defs.get_schema(node.op_type, ATC_OPSET), defs.get_schema(node.op_type, opset)
+    old = defs.get_schema(node.op_type, ATC_OPSET)
+    new = defs.get_schema(node.op_type, opset)
     if new.since_version <= ATC_OPSET:
         return None
     if new.since_version > _NEWEST_REVIEWED or node.op_type in _REDEFINED:
@@ -99,22 +99,29 @@ def _new_type(node: ir.Node, old: defs.OpSchema) -> str | None:
 
 
 def _expand_new_operators(model: ir.Model, opset: int) -> bool:
-    """Replaces each operator that opset 18 lacks with ONNX's definition of it, where there is one."""
+    """Replaces operators that opset 18 lacks with ONNX's definitions of them."""
     names = Names(model)
     for node in list(all_nodes(model)):
-        is_new = node.op_type in _REDEFINED or not defs.has(node.op_type, ATC_OPSET)
-        function = _definition(node, opset) if node.domain == "" and is_new else None
+        function = _definition(node, opset) if node.domain == "" and node.op_type in _EXPANDED else None
         if function is None:
             continue
-        node.domain = function.domain = _DEFINITIONS
-        node.op_type = function.name = names.fresh(node.op_type)
+        function.domain = _DEFINITIONS
+        function.name = names.fresh(node.op_type)
         function.opset_imports[""] = opset
         model.functions[function.identifier()] = function
+        _call_instead(node, function, Builder(node, names))
     return bool(model.functions) and InlinePass()(model).modified
 
 
+def _call_instead(node: ir.Node, function: ir.Function, build: Builder) -> None:
+    call = ir.Node(function.domain, function.name, node.inputs, node.attributes, num_outputs=len(function.outputs))
+    results = iter(build.insert(call).outputs)
+    build.replace_anchor([next(results) if value.name else value for value in node.outputs])
+
+
 def _definition(node: ir.Node, opset: int) -> ir.Function | None:
-    if not defs.has(node.op_type, opset):
+    """It has only the outputs that the node names: ONNX's Attention does not compute an omitted one."""
+    if opset > defs.onnx_opset_version() or not defs.has(node.op_type, opset):
         return None
     definition = defs.get_schema(node.op_type, opset)
     for name, known in definition.attributes.items():
@@ -132,5 +139,5 @@ def _definition(node: ir.Node, opset: int) -> ir.Function | None:
     if not body:
         return None
     proto = onnx.FunctionProto.FromString(body)
-    del proto.output[len(node.outputs) :]
+    proto.output[:] = [name for name, value in zip(proto.output, node.outputs, strict=False) if value.name]
     return ir.serde.deserialize_function(proto)
