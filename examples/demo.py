@@ -7,15 +7,19 @@ Exits with status 1 if a check fails.
 """
 
 import argparse
-import shlex
+import logging
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import tokenizers
 
+import mhc_onnx
 import random_checkpoint
-from mhc_onnx import cli
+from mhc_onnx.torch import export_checkpoint
+
+PROMPT = "ka ri mon"
 
 
 def write_checkpoint(folder):
@@ -29,11 +33,25 @@ def write_checkpoint(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def command(*arguments):
-    arguments = list(map(str, arguments))
-    print(f"\n$ mhc-onnx {shlex.join(arguments)}", flush=True)
-    if status := cli.main(arguments):
-        sys.exit(status)
+def generate(model):
+    report = mhc_onnx.generate(model, PROMPT, max_new_tokens=12)
+    print(f"{model} continues {PROMPT!r} with {report.text.strip()!r}.")
+    return report.tokens
+
+
+def compile_for_ascend(model, soc):
+    """Without CANN, a dry run checks the model against the chip and gives the commands that would compile it."""
+    has_cann = shutil.which("atc") is not None
+    result = mhc_onnx.ascend.compile(model, model.with_suffix(".om"), soc, max_length=256, dry_run=not has_cann)
+    for (op_type, outcome), count in Counter((node.op_type, node.outcome) for node in result.check.nodes).items():
+        print(f"{count} {op_type} on {soc}: {outcome}.")
+    if not result.passed:
+        sys.exit(f"The model did not pass. To see why, run: mhc-onnx ascend compile {model} model.om --soc {soc}")
+    if has_cann:
+        print(f"Wrote {result.output}.")
+    else:
+        print("CANN is not installed here, so ATC was not run. These commands would compile the model:")
+        print(*result.steps, sep="\n")
 
 
 def main():
@@ -44,20 +62,24 @@ def main():
     checkpoint = args.folder / "checkpoint"
     model = args.folder / "model.onnx"
     stages = args.folder / "stages"
+    logging.basicConfig(format="  %(message)s")
+    logging.getLogger("mhc_onnx").setLevel(logging.INFO)  # shows the progress
 
-    print(f"Writing a random checkpoint with FP4 experts and FP8 attention to {checkpoint} ...")
+    print(f"1. Writing a random checkpoint with FP4 experts and FP8 attention to {checkpoint}.")
     write_checkpoint(checkpoint)
-    command("export", checkpoint, model)
-    prompt = ("--prompt", "ka ri mon", "--max-new-tokens", 12)
-    command("generate", model, *prompt)
-    command("split", model, stages, "--stages", 2)
-    command("generate", stages, *prompt)
 
-    has_cann = shutil.which("atc") is not None
-    dry_run = () if has_cann else ("--dry-run",)
-    command("ascend", "compile", model, model.with_suffix(".om"), "--soc", args.soc, *dry_run)
-    if not has_cann:
-        print("\nCANN is not installed here, so ATC was not run.")
+    print("\n2. Exporting it, and checking each layer against transformers.")
+    report = export_checkpoint(checkpoint, model)  # raises if the check fails
+    print(f"{model} has {report.nodes:,} nodes, of which {len(report.sites)} are mHC nodes.")
+    tokens = generate(model)
+
+    print("\n3. Splitting it into two stages, which must give the same text.")
+    mhc_onnx.split(model, stages, stages=2)
+    if generate(stages) != tokens:
+        sys.exit("The stages gave another text.")
+
+    print("\n4. Compiling it for Ascend.")
+    compile_for_ascend(model, args.soc)
 
 
 if __name__ == "__main__":

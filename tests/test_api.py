@@ -21,6 +21,7 @@ from support.operators import chain_model, parse_model
 from support.text_models import reciting_model
 from support.toolchain import ROOT
 
+CHIP = "Ascend910B3"
 WORDS = ["one", "two", "three", "four"]
 X = np.random.default_rng(0).standard_normal((1, 3, 4, 8), np.float32)
 
@@ -121,7 +122,23 @@ def check_compare(model, folder, out):
     assert not mhc_onnx.compare(model, other).passed
 
 
+def check_ascend_check(model, folder, out):
+    report = mhc_onnx.ascend.check(model, CHIP, lower_unsupported=True)
+    assert (report.passed, len(report.nodes)) == (True, 4)
+
+
+def check_ascend_prepare(model, folder, out):
+    assert mhc_onnx.ascend.prepare(model, out, CHIP, lower_unsupported=True).passed
+    assert_computes_y(out)
+
+
+def check_ascend_compile(model, folder, out):
+    result = mhc_onnx.ascend.compile(model, out, CHIP, lower_unsupported=True, dry_run=True)
+    assert (result.passed, len(result.check.nodes)) == (True, 4)
+
+
 CHECKS = [check_session, check_inspect, check_run, check_fuse, check_lower, check_split, check_generate, check_compare]
+CHECKS += [check_ascend_check, check_ascend_prepare, check_ascend_compile]
 
 
 def snapshot(model):
@@ -175,7 +192,7 @@ def test_run_takes_one_file_of_inputs(folder, tmp_path):
 @pytest.mark.parametrize("function", [mhc_onnx.fuse, mhc_onnx.lower])
 @pytest.mark.parametrize("file", ["stage-0.onnx", "stages.json"])
 def test_the_whole_model_does_not_replace_a_file_of_its_stages(function, file, folder):
-    with pytest.raises(MhcError, match="would overwrite the input"):
+    with pytest.raises(MhcError, match="would overwrite"):
         function(folder / "chain", folder / "chain" / file)
     assert_computes_y(folder / "chain")
 

@@ -23,7 +23,7 @@ from mhc_graph_ops.passes.lowering import lower_all_nodes
 from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.passes.splitting import load_whole
 
-__all__ = ["LOWERING_PASSES", "Census", "ConversionReport", "fuse", "lower"]
+__all__ = ["LOWERING_PASSES", "Census", "ConversionReport", "fuse", "fusing_passes", "lower"]
 
 LOWERING_PASSES = (
     functions.inline_functions,  # the next two do not look inside functions
@@ -70,12 +70,13 @@ def fuse(
     local functions, which hide weights and shapes from the sites in them. `check=False` skips `onnx.checker`.
     """
     fusion = FusePass(approximate=approximate)
-    passes = [
-        functions.inline_functions if inline_functions else functions.drop_definitions,
-        fusion,
-        functions.attach_functions,
-    ]
+    passes = [*fusing_passes(fusion, inline_functions), functions.attach_functions]
     return dataclasses.replace(_convert(source, target, passes, check), findings=fusion.findings)
+
+
+def fusing_passes(fusion: FusePass, inline_functions: bool) -> list[ir.passes.PassBase]:
+    """The passes that decide what `fuse` finds. `inspect` runs them too."""
+    return [functions.inline_functions if inline_functions else functions.drop_definitions, fusion]
 
 
 def lower(source: ModelSource, target: PathLike, *, check: bool = True) -> ConversionReport:

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.analysis import Shapes
-from mhc_graph_ops.fusion import Finding, fuse_model
+from mhc_graph_ops.commands.convert import fusing_passes
+from mhc_graph_ops.fusion import Finding, FusePass
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.io import ModelSource
 from mhc_graph_ops.ops import schema
-from mhc_graph_ops.ops.definitions import detach_functions
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes, shape_of, type_of
-from mhc_graph_ops.passes import functions
+from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.passes.splitting import load_whole
 
 __all__ = ["Inspection", "NodeSummary", "PortSummary", "inspect"]
@@ -92,7 +92,6 @@ def inspect(source: ModelSource, *, approximate: bool = False, inline_functions:
     """Lists the mHC nodes of `source`, and what `fuse` would do with the same options. It writes nothing."""
     model = load_whole(source)
     nodes = list(map(_summarise_node, mhc_nodes(_with_port_shapes(model))))
-    detach_functions(model)
-    if inline_functions:
-        functions.inline_functions(model)
-    return Inspection(nodes, fuse_model(model, approximate=approximate))
+    fusion = FusePass(approximate=approximate)
+    run_passes(model, fusing_passes(fusion, inline_functions))
+    return Inspection(nodes, fusion.findings)
