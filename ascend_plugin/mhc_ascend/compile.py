@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 import logging
 import os
 import shlex
@@ -13,34 +12,27 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from mhc_ascend.chips.limits import GE_TYPES
+from mhc_ascend.atc_job import LOG, PLUGIN, AtcJob
 from mhc_ascend.chips.names import Chip, find_chip
 from mhc_ascend.delivery import FileDelivery, FolderDelivery, deliver_file
 from mhc_ascend.device_memory import MemoryEstimate, estimate_memory
-from mhc_ascend.prepare import Options, Report, adapt, write
+from mhc_ascend.prepare import Options, Report, adapt
 from mhc_ascend.reference_data import ReferenceData, check_folder, run_on_cpu, write_reference_data
 from mhc_ascend.shapes.fixing import length_pass
 from mhc_ascend.shapes.planning import ShapePlan, plan_shapes
 from mhc_ascend.shapes.settling import GivenShapes
 from mhc_ascend.toolchain import atc
-from mhc_ascend.toolchain.atc_errors import explain
 from mhc_ascend.toolchain.paths import output_stem, work_parent
-from mhc_ascend.toolchain.plugin import SEARCH_PATH, Plugin, build_plugin
-from mhc_ascend.toolchain.toolkit import find_toolkit, prepend
-from mhc_graph_ops.errors import MhcError
+from mhc_ascend.toolchain.plugin import Plugin, build_plugin
+from mhc_ascend.toolchain.toolkit import find_toolkit
 from mhc_graph_ops.io import ModelSource, PathLike, load, model_files
 from mhc_graph_ops.io.saving import writing
 from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
-from mhc_graph_ops.ops.nodes import mhc_nodes
 from mhc_graph_ops.passes.splitting import join_stages
 from mhc_graph_ops.progress import progress
 
 __all__ = ["Compilation", "compile_model"]
-
-_COPY = "model.onnx"
-_PLUGIN = "plugin"
-_LOG = "atc.log"
 
 _logger = logging.getLogger(__name__)
 
@@ -57,31 +49,6 @@ class Compilation:
     expected_operators: dict[str, int] = dataclasses.field(default_factory=dict)  # each node once for each gear
     fused_operators: dict[str, int] = dataclasses.field(default_factory=dict)  # as counted in the output
     test_data: ReferenceData | None = None
-
-
-@dataclasses.dataclass
-class _Job:
-    """One run of ATC."""
-
-    source: str  # for the printed steps
-    model: ir.Model | None  # dropped once it is written, as ATC needs the memory
-    options: Options
-    plan: ShapePlan
-    report: Report
-    target: Path
-    expected: collections.Counter[str] = dataclasses.field(init=False)  # the fused operators in a good output
-
-    def __post_init__(self) -> None:
-        assert self.model is not None
-        types = [GE_TYPES[node.op_type] for node in mhc_nodes(self.model)]
-        self.expected = collections.Counter(types * max(len(self.plan.gears), 1))  # GE copies the graph for each gear
-
-    def command(self, program: str, folder: Path, extra: Sequence[str]) -> list[str]:
-        if self.plan.gears and atc.option_value(extra, "dynamic_dims") is None:
-            extra = [f"--dynamic_dims={';'.join(','.join(map(str, gear)) for gear in self.plan.gears)}", *extra]
-        shapes = self.plan.stated_shapes(self.report.renamed_inputs)
-        stem = folder / output_stem(self.target)
-        return atc.make_command(program, folder / _COPY, stem, self.report.chip, shapes, extra)
 
 
 def compile_model(
@@ -122,8 +89,7 @@ def compile_model(
         models = [fixing(stage).model for stage in models]
     gears = atc.option_value(atc_arguments, "dynamic_dims")
     plans = plan_shapes(models, input_shapes or {}, gears)
-    # The expected outputs must not depend on our own rewriting.
-    original = None if test_data is None else _whole_copy(models, manifest)
+    original = None if test_data is None else _whole_copy(models, manifest)  # a reference free of our own rewriting
 
     reports = [adapt(stage, chip, options, plan.shapes) for stage, plan in zip(models, plans, strict=True)]
     result = Compilation(_merged(reports))
@@ -131,34 +97,34 @@ def compile_model(
         return result
     if atc.sets_precision(atc_arguments):
         result.check.warnings.append("`atc_arguments` sets the precision mode. Most modes turn bfloat16 into float16.")
-    delivery = _delivery(model, output, keep, manifest, models, result.check)
-    sources = [_spell_path(source) for source in ([model] if manifest is None else manifest.models)]
-    jobs = list(map(_Job, sources, models, itertools.repeat(options), plans, reports, delivery.files))
-    result.expected_operators = dict(sorted(sum((job.expected for job in jobs), collections.Counter()).items()))
     result.memory = _estimate_memory(models, plans, chip)
-    del models
-
+    delivery = _delivery(model, output, keep, manifest, models, result.check)
+    jobs = [
+        AtcJob(models.pop(0), options, report, plan, file, atc_arguments)
+        for report, plan, file in zip(reports, plans, delivery.files, strict=True)
+    ]
+    result.expected_operators = dict(sorted(sum((job.expected for job in jobs), collections.Counter()).items()))
     program = "atc" if dry_run else str(find_toolkit().atc)
     folder = work_parent(delivery.target) / f"{output_stem(delivery.target)}-atc"
-    result.command = jobs[-1].command(program, folder, atc_arguments)
-    cpu_run = None
-    if original is not None:
-        (whole_plan,) = plan_shapes([original], input_shapes or {}, gears)
-        cpu_run = run_on_cpu(original, whole_plan)
+    result.command = jobs[-1].command(program, folder)
+    cpu_run = None if original is None else run_on_cpu(original, input_shapes or {}, gears)
     del original
+
     if dry_run:
         values = {"like": like, "max-length": max_length, "chunk-size": chunk_size, "batch-size": batch_size}
         flags = [*options.arguments(), *(f"--{name}={value}" for name, value in values.items() if value is not None)]
-        result.steps = _steps(jobs, folder, flags, atc_arguments)
+        result.steps = [shlex.join(["mhc-onnx", "ascend", "plugin", str(folder / PLUGIN)])]
+        for job, plan, source in zip(jobs, plans, [model] if manifest is None else manifest.models, strict=True):
+            # A stage lacks some of the inputs that settled its shapes.
+            shapes = plan.shapes if input_shapes and manifest is not None else input_shapes or {}
+            result.steps += job.shell_steps(_spell_path(source), [*flags, *_shape_flags(shapes)], folder)
         result.passed = True
     else:
-        _compile(jobs, program, atc_arguments, plugin, delivery, result)
+        _run_jobs(jobs, program, plugin, delivery, result)
     if test_data is not None and cpu_run is not None:
         compiled = result.output or delivery.target
         size = _compiled_bytes(result, atc_arguments)
-        result.test_data = write_reference_data(
-            cpu_run, Path(test_data), compiled, size, whole_plan, result.check.renamed_inputs
-        )
+        result.test_data = write_reference_data(cpu_run, Path(test_data), compiled, size, result.check.renamed_inputs)
     return result
 
 
@@ -210,16 +176,8 @@ def _estimate_memory(models: Sequence[ir.Model], plans: Sequence[ShapePlan], chi
     return estimates
 
 
-def _steps(jobs: Sequence[_Job], folder: Path, flags: Sequence[str], atc_arguments: Sequence[str]) -> list[str]:
-    search_path = prepend(SEARCH_PATH, folder / _PLUGIN)[SEARCH_PATH]
-    steps = [shlex.join(["mhc-onnx", "ascend", "plugin", str(folder / _PLUGIN)])]
-    for job in jobs:
-        prepare = [job.source, str(folder / _COPY), "--soc", job.report.chip.name, *flags]
-        steps.append(shlex.join(["mhc-onnx", "ascend", "prepare", *prepare]))
-        steps.append(
-            f"{SEARCH_PATH}={shlex.quote(search_path)} {shlex.join(job.command('atc', folder, atc_arguments))}"
-        )
-    return steps
+def _shape_flags(shapes: Mapping[str, Sequence[object]]) -> list[str]:
+    return [f"--input-shapes={name}:[{','.join(map(str, sizes))}]" for name, sizes in shapes.items()]
 
 
 def _compiled_bytes(result: Compilation, atc_arguments: Sequence[str]) -> int:
@@ -229,47 +187,25 @@ def _compiled_bytes(result: Compilation, atc_arguments: Sequence[str]) -> int:
     return 0 if has_external_weights else result.memory[0].weights
 
 
-def _compile(
-    jobs: Sequence[_Job],
+def _run_jobs(
+    jobs: Sequence[AtcJob],
     program: str,
-    atc_arguments: Sequence[str],
     plugin: Plugin | None,
     delivery: FileDelivery | FolderDelivery,
     result: Compilation,
 ) -> None:
     with writing(delivery.target), scratch_folder(work_parent(delivery.target)) as folder:
-        environment = (plugin or build_plugin(folder / _PLUGIN)).environment
-        compiled = []
-        listed: collections.Counter[str] = collections.Counter()
-        result.passed = True
-        for job in jobs:
-            result.command = job.command(program, folder, atc_arguments)
-            compiled.append(_run_job(job, result.command, environment, folder, delivery.log))
-            with progress("Listing the compiled operators"):
-                counts = atc.count_operators(program, compiled[-1], environment, folder / _LOG)
-            listed += counts
-            result.passed &= counts >= job.expected
-            result.host = compiled[-1].stem.removeprefix(output_stem(job.target)).lstrip("_") or result.host
-        result.fused_operators = {name: listed[name] for name in result.expected_operators}
+        environment = (plugin or build_plugin(folder / PLUGIN)).environment
+        compiled = [job.run(program, environment, folder, delivery.log) for job in jobs]
+        with progress("Listing the compiled operators"):
+            listings = [atc.count_operators(program, file, environment, folder / LOG) for file in compiled]
+        result.command = jobs[-1].command(program, folder)
+        result.host = next(filter(None, map(AtcJob.host, jobs, compiled)), None)
+        result.fused_operators = {name: sum(found[name] for found in listings) for name in result.expected_operators}
+        result.passed = all(found >= job.expected for found, job in zip(listings, jobs, strict=True))
         result.output = delivery.target
         if not result.passed:
             # A model that may not be what was asked for is kept, but never in the place of an earlier one.
             result.output = delivery.target.with_suffix(".unconfirmed") / delivery.target.name
-            deliver_file(folder / _LOG, result.output.with_name(delivery.log.name))
+            deliver_file(folder / LOG, result.output.with_name(delivery.log.name))
         delivery.deliver(compiled, result.output)
-
-
-def _run_job(job: _Job, command: Sequence[str], environment: Mapping[str, str], folder: Path, kept_log: Path) -> Path:
-    """Returns the .om file, to whose name ATC may have added the host."""
-    assert job.model is not None
-    write(job.model, folder / _COPY, job.options)
-    job.model = None
-    earlier_output = (folder / _LOG).stat().st_size if (folder / _LOG).exists() else 0
-    with progress(f"Running ATC for {job.target.name}"):
-        succeeded = atc.run_atc(command, environment, folder / _LOG)
-    compiled = next(iter(sorted(folder.glob(f"{output_stem(job.target)}*.om"))), None)
-    if not succeeded or compiled is None:
-        own_output = (folder / _LOG).read_bytes()[earlier_output:].decode(errors="replace")
-        cause = "It wrote no .om file." if succeeded else explain(own_output)
-        raise MhcError(f"ATC failed. {cause} Its output is in '{deliver_file(folder / _LOG, kept_log)}'.")
-    return compiled

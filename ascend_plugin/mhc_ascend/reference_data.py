@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from mhc_ascend.shapes.planning import ShapePlan
+from mhc_ascend.shapes.planning import ShapePlan, plan_shapes
+from mhc_ascend.shapes.settling import GivenShapes
 from mhc_ascend.shapes.trial_inputs import choose_shapes, fixed_length_inputs
 from mhc_ascend.toolchain.ais_bench import AisBenchRun
 from mhc_graph_ops.io import refuse_overwriting
@@ -43,6 +44,7 @@ class ReferenceData:
 class CpuRun:
     inputs: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]
+    plan: ShapePlan
 
 
 def check_folder(folder: Path, keep: Sequence[Path]) -> None:
@@ -50,8 +52,9 @@ def check_folder(folder: Path, keep: Sequence[Path]) -> None:
     refuse_overwriting([folder / name for name in (_INPUTS, _EXPECTED, _RESULTS)], keep)
 
 
-def run_on_cpu(model: ir.Model, plan: ShapePlan) -> CpuRun:
+def run_on_cpu(model: ir.Model, given: GivenShapes, gears: str | None) -> CpuRun:
     """The inputs' shapes are among those that the model is compiled for: with gears, the first."""
+    (plan,) = plan_shapes([model], given, gears)
     length = FixedLength.read(model.metadata_props)
     with progress("Running the model on CPU"):
         session = Session(model)
@@ -61,11 +64,12 @@ def run_on_cpu(model: ir.Model, plan: ShapePlan) -> CpuRun:
         else:
             inputs = fixed_length_inputs(model, session, length, length.chunk_size, seed=0)
         results = session.run(None, inputs)
-    return CpuRun(inputs, dict(zip((str(value.name) for value in model.graph.outputs), results, strict=True)))
+    names = [str(value.name) for value in model.graph.outputs]
+    return CpuRun(inputs, dict(zip(names, results, strict=True)), plan)
 
 
 def write_reference_data(
-    run: CpuRun, folder: Path, compiled: Path, model_bytes: int, plan: ShapePlan, renamed: Mapping[str, str]
+    run: CpuRun, folder: Path, compiled: Path, model_bytes: int, renamed: Mapping[str, str]
 ) -> ReferenceData:
     """The files have the model's own names, and the command has those of the ATC copy, which `renamed` gives."""
     with writing(folder):
@@ -75,6 +79,7 @@ def write_reference_data(
         expected = list(save_arrays(run.outputs, folder / _EXPECTED, raw=True).values())
         for file in input_files:  # ais_bench refuses a file that others can write to
             file.chmod(file.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+    plan = run.plan
     is_fixed = all(size.is_fixed for shape in plan.shapes.values() for size in shape)
     bench = AisBenchRun(
         compiled,

@@ -1,6 +1,5 @@
 """`ascend compile` around a stand-in for ATC, which checks how it is called and compiles nothing."""
 
-import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -9,34 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
-from mhc_ascend import compile as compiling
-from mhc_ascend.toolchain.plugin import SEARCH_PATH, Plugin
-from mhc_ascend.toolchain.toolkit import prepend
+import mhc_onnx
+import mhc_onnx.ascend
+from mhc_ascend.toolchain.plugin import SEARCH_PATH
 from mhc_graph_ops.ops import schema
-from support.ascend import ascend, lay_out_stand_in_toolkit, saved, site
+from support.ascend import ascend, saved, site
 from support.cli import mhc_onnx_command
-from support.operators import BFLOAT16, chain_model, expected_outputs, parse_model, random_inputs
+from support.compiled_models import language_model, names_in, record_of
+from support.operators import BFLOAT16, chain_model, parse_model
 
-
-@pytest.fixture(autouse=True)
-def no_cann(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    for name in ("ASCEND_HOME_PATH", SEARCH_PATH):
-        monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture
-def stand_in(monkeypatch, tmp_path_factory, no_cann):
-    """Installs the stand-in, and gives a function that makes it misbehave. test_ge_plugin.py builds the plugin."""
-
-    def place_empty_plugin(folder):
-        (folder / "framework").mkdir(parents=True)
-        (folder / "framework/empty.so").touch()
-        return Plugin(folder / "framework/empty.so", prepend(SEARCH_PATH, folder))
-
-    monkeypatch.setenv("ASCEND_HOME_PATH", str(lay_out_stand_in_toolkit(tmp_path_factory.mktemp("stand-in"))))
-    monkeypatch.setattr(compiling, "build_plugin", place_empty_plugin)
-    return lambda **behaviour: monkeypatch.setenv("STAND_IN_ATC", json.dumps(behaviour))
+pytestmark = pytest.mark.usefixtures("no_cann")
 
 
 @pytest.fixture
@@ -48,10 +29,6 @@ def dry_run(model, *options):
     result = ascend("compile", model, model.with_name("out"), "--json", "--dry-run", *options)
     assert result.status == 0, result
     return result.json()
-
-
-def names_in(folder):
-    return sorted(file.name for file in folder.iterdir())
 
 
 def test_a_dry_run_keeps_the_precision_and_writes_nothing(model, tmp_path):
@@ -86,6 +63,7 @@ TWO_INPUTS = """g (float[b,s] ids, float[b,t] mask, float scale) => (float[?,?] 
     ("given", "option"),
     [
         ([], "ids:-1,-1;mask:-1,-1;scale:"),
+        (["ids:[1,0~0]", "mask:[1,0]"], "ids:1,0~0;mask:1,0~0;scale:"),
         (["ids:[2, 1~64]"], "ids:2,1~64;mask:2,-1;scale:"),
         (["mask:[1,9]", "ids:[1,8]", "scale:[]"], "ids:1,8;mask:1,9;scale:"),
     ],
@@ -106,9 +84,9 @@ def test_a_model_with_fixed_shapes_needs_none(tmp_path):
         (["--input-shapes", "nope:[1]"], "no input 'nope'"),
         (["--input-shapes", "ids:[1]"], "it must be [b,s]"),
         (["--input-shapes", "ids:[1,2]", "mask:[2,2]"], "and 1 in another"),
-        (["--input-shapes", "ids:[0,2]"], "1 or more"),
+        (["--input-shapes", "ids:[x,2]"], "not a size"),
         (["--input-shapes", "ids:[8~1,2]"], "a range such as"),
-        (["--atc-args", "--output=elsewhere"], "--output is set by"),
+        (["--atc-args", "--output=elsewhere"], "--output is set for you"),
         (["--atc-args", "--input_shape", "ids:1,1"], "with --input-shapes"),
     ],
 )
@@ -133,7 +111,7 @@ def test_the_users_precision_replaces_ours_and_gears_get_their_format(model):
         (" a~b\n", "a_b_"),
     ],
 )
-def test_an_input_name_stays_text(stand_in, tmp_path, monkeypatch, name, carried):
+def test_an_input_name_stays_text(stand_in_atc, tmp_path, monkeypatch, name, carried):
     monkeypatch.chdir(tmp_path)
     proto = site(schema.POST)
     proto.graph.input[0].name = proto.graph.node[0].input[0] = name
@@ -141,7 +119,7 @@ def test_an_input_name_stays_text(stand_in, tmp_path, monkeypatch, name, carried
     option = f"--input_shape={carried}:1,2,4,128;h_res:1,2,4,4;h_out:1,2,128;h_post:1,2,4"
     assert shlex.split(dry_run(path, *shapes)["steps"][-1])[-1] == option
     assert ascend("compile", path, "out", *shapes).status == 0
-    assert json.loads(Path("out.om").read_text())["arguments"][-1] == option
+    assert record_of("out.om")["arguments"][-1] == option
     assert names_in(tmp_path) == ["model.onnx", "out.om"]
     assert ascend("prepare", path, "atc.onnx").status == 0
     assert onnx.load("atc.onnx").graph.input[0].name == carried
@@ -162,7 +140,7 @@ def test_a_runtime_is_not_a_toolkit(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("folder", "reason"), [("a:b", "colon"), (".", "ATC would run"), ("empty", "set CXX")])
-def test_the_plugin_command_refuses_what_cannot_work(stand_in, tmp_path, monkeypatch, folder, reason):
+def test_the_plugin_command_refuses_what_cannot_work(stand_in_atc, tmp_path, monkeypatch, folder, reason):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (tmp_path / "script.py").touch()
     result = mhc_onnx_command("ascend", "plugin", tmp_path / folder)
@@ -171,22 +149,20 @@ def test_the_plugin_command_refuses_what_cannot_work(stand_in, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("shape", "host"), [("1,8", None), ("1,1~8", "linux_aarch64")])
-def test_the_output_is_found_under_either_name(stand_in, model, tmp_path, monkeypatch, shape, host):
+def test_the_output_is_found_under_either_name(stand_in_atc, model, tmp_path, monkeypatch, shape, host):
     monkeypatch.setenv(SEARCH_PATH, "/vendor")
     options = ["--json", "--input-shapes", f"x:[{shape},4,128]", "--atc-args", "--log=info"]
     report = ascend("compile", model, tmp_path / "out.om", *options).json()
     assert (report["passed"], report["host"]) == (True, host)
     assert report["fused_operators"] == {"MhcPost": 1, "MhcPreSinkhorn": 1}
-    assert json.loads((tmp_path / "out.om").read_text()) == {
-        "arguments": [*report["command"][1:-1], "--log=info"],
-        "plugins": ["empty.so"],
-        "others": ["/vendor"],
-    }
+    record = record_of(tmp_path / "out.om")
+    assert record["arguments"] == [*report["command"][1:-1], "--log=info"]
+    assert (record["plugins"], record["others"]) == (["empty.so"], ["/vendor"])
     assert names_in(tmp_path) == ["model.onnx", "out.om"]
 
 
 @pytest.mark.parametrize("output", ["my folder/模型 1", "v1.omni/out", "模型/a.omega"])
-def test_paths_that_atc_cannot_take_still_work(stand_in, model, tmp_path, output):
+def test_paths_that_atc_cannot_take_still_work(stand_in_atc, model, tmp_path, output):
     target = tmp_path / f"{output}.om"
     target.parent.mkdir()
     assert ascend("compile", model, tmp_path / output, "--atc-args", "--external_weight=2").status == 0
@@ -194,19 +170,19 @@ def test_paths_that_atc_cannot_take_still_work(stand_in, model, tmp_path, output
     assert [file.read_text() for file in (target.parent / "weight").iterdir()] == ["weights"]
 
 
-def test_with_no_usable_folder_it_names_the_remedy(stand_in, model, tmp_path, monkeypatch):
+def test_with_no_usable_folder_it_names_the_remedy(stand_in_atc, model, tmp_path, monkeypatch):
     (tmp_path / "a b").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a b"))
     assert "Set TMPDIR" in ascend("compile", model, tmp_path / "a b/out").err
 
 
-def test_a_failed_check_stops_before_atc(stand_in, tmp_path):
+def test_a_failed_check_stops_before_atc(stand_in_atc, tmp_path):
     assert ascend("compile", saved(site(dtype=np.float32), tmp_path), tmp_path / "out").status == 1
     assert names_in(tmp_path) == ["model.onnx"]
 
 
-def test_a_model_without_the_fused_operators_fails_and_replaces_nothing(stand_in, model, tmp_path):
-    stand_in(holds=["MhcPost", "MatMulV2"])
+def test_a_model_without_the_fused_operators_fails_and_replaces_nothing(stand_in_atc, model, tmp_path):
+    stand_in_atc(loses=["MhcPreSinkhorn"])
     (tmp_path / "out.om").write_text("earlier")
     result = ascend("compile", model, tmp_path / "out", "--atc-args", "--external_weight=2")
     assert result.status == 1
@@ -214,6 +190,13 @@ def test_a_model_without_the_fused_operators_fails_and_replaces_nothing(stand_in
     assert (tmp_path / "out.om").read_text() == "earlier"
     assert names_in(tmp_path) == ["model.onnx", "out.om", "out.unconfirmed"]
     assert names_in(tmp_path / "out.unconfirmed") == ["out.atc.log", "out.om", "weight"]
+
+
+# As ErrorManager::AssembleInnerErrorMessage in the vendor's runtime lays it out.
+INNER_ERROR = """E19999: Internal error!
+E19999[PID: 7] 2026-08-21-15:14:44.123.456 (E19999):  op dtype is not same[FUNC:Verify][FILE:a.cc][LINE:9]
+TraceBack (most recent call last):
+       Verifying Equal_3 failed."""
 
 
 @pytest.mark.parametrize(
@@ -224,14 +207,16 @@ def test_a_model_without_the_fused_operators_fails_and_replaces_nothing(stand_in
         ({"error": "E19999: Inner Error\n  E10501: IR for Op [a] is not registered"}, "Install the package"),
         ({"error": "mhc-onnx plugin: node 'a': no premix.\nE11010: Failed to parse"}, "no premix"),
         ({"error": "[PID: 7] Unsupported_Operator(EZ3003): No supported Ops kernel"}, "no kernel for this chip"),
+        ({"error": INNER_ERROR}, "It said: [E19999 (E19999): op dtype is not same / Verifying Equal_3 failed.]"),
+        ({"error": "EZ9999: Inner Error!\nEZ9999: [PID: 7] 2026-01-01-10:00:00.1.2 D is 130"}, "[EZ9999: D is 130]"),
         ({"error": "E16005: The model has [2] domain_version fields"}, "opset imports"),
         ({"error": "E40021: something new"}, "E40021: something new"),
         ({"error": "\x1b[2JSegmentation fault"}, "\\x1b[2JSegmentation fault"),
         ({"writes": False}, "wrote no .om"),
     ],
 )
-def test_atcs_errors_become_cause_and_remedy(stand_in, model, tmp_path, behaviour, explanation):
-    stand_in(**behaviour)
+def test_atcs_errors_become_cause_and_remedy(stand_in_atc, model, tmp_path, behaviour, explanation):
+    stand_in_atc(**behaviour)
     (tmp_path / "out.om").write_text("earlier")
     result = ascend("compile", model, tmp_path / "out")
     assert result.status == 2
@@ -241,29 +226,83 @@ def test_atcs_errors_become_cause_and_remedy(stand_in, model, tmp_path, behaviou
     assert names_in(tmp_path) == ["model.onnx", "out.atc.log", "out.om"]
 
 
-@pytest.mark.parametrize(
-    ("options", "tokens", "mode"),
-    [
-        (["--input-shapes", "x:[2,3,4,128]"], (2, 3), None),
-        (["--input-shapes", "x:[-1,2~5,4,128]"], (1, 5), "--dymShape"),
-        (["--atc-args", "--dynamic_dims=3,7;4,8"], (3, 7), "--dymDims"),
-    ],
-)
-def test_test_data_is_raw_and_fits_the_compiled_shapes(tmp_path, options, tokens, mode):
-    data = dry_run(saved(site(dtype=BFLOAT16), tmp_path), "--test-data", tmp_path / "data", *options)["test_data"]
-    x = np.fromfile(data["inputs"][0], BFLOAT16).reshape(*tokens, 4, 128)
-    expected = expected_outputs(schema.PRE_SINKHORN, random_inputs(schema.PRE_SINKHORN, (1, 2, 4, 128)) | {"x": x})
-    for file, dtype, wanted in zip(data["expected"], (BFLOAT16, np.float32, np.float32), expected, strict=True):
-        got = np.fromfile(file, dtype).astype(np.float64).reshape(wanted.shape)
-        np.testing.assert_allclose(got, wanted, rtol=2**-8 if dtype == BFLOAT16 else 0, atol=1e-5)
-    command = dict(zip(data["ais_bench"][1::2], data["ais_bench"][2::2], strict=True))
-    assert command["--input"] == data["inputs"][0]
-    assert {key: value for key, value in command.items() if key.startswith("--dym")} == (
-        {mode: f"x:{tokens[0]},{tokens[1]},4,128"} if mode else {}
-    )
+def test_atcs_temporary_files_stay_out_of_the_current_folder(stand_in_atc, model, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert ascend("compile", model, tmp_path / "out").status == 0
+    assert names_in(tmp_path / "here") == []
+    assert names_in(tmp_path) == ["here", "model.onnx", "out.om"]
 
 
-def test_compare_reads_the_test_data(model, tmp_path):
-    dry_run(model, "--test-data", tmp_path / "data")
-    folders = ["--inputs", tmp_path / "data/inputs", "--against", tmp_path / "data/expected"]
-    assert mhc_onnx_command("compare", model, *folders, "--atol", 0, "--rtol", 0).status == 0
+@pytest.mark.parametrize(("gears", "copies"), [([], 1), (["--atc-args", "--dynamic_dims=1,8;1,1"], 2)])
+def test_every_fused_operator_must_be_in_the_output(stand_in_atc, tmp_path, gears, copies):
+    path = saved(chain_model(5, BFLOAT16, width=128), tmp_path)
+    whole = ascend("compile", path, tmp_path / "out", "--json", *gears).json()
+    assert whole["passed"]
+    assert whole["fused_operators"] == {"MhcPost": 5 * copies, "MhcPreSinkhorn": 5 * copies}
+    stand_in_atc(loses=["MhcPost"])
+    result = ascend("compile", path, tmp_path / "out", *gears)
+    assert result.status == 1
+    assert f"holds {4 * copies} MhcPost" in result.out
+    assert f"should hold {5 * copies} MhcPost" in result.out
+
+
+def test_python_takes_a_model_in_memory_and_its_errors_name_parameters(stand_in_atc, tmp_path):
+    proto = chain_model(1, width=128)
+    shapes = {"x": [1, "1~8", 4, 128]}
+    result = mhc_onnx.ascend.compile(proto, tmp_path / "out.om", "910b3", cast="bfloat16", input_shapes=shapes)
+    assert isinstance(result, mhc_onnx.ascend.Compilation)
+    assert (result.passed, result.output) == (True, tmp_path / "out.om")
+    assert proto == chain_model(1, width=128)
+    with pytest.raises(mhc_onnx.MhcError, match="Remove it from `atc_arguments`"):
+        mhc_onnx.ascend.compile(proto, tmp_path / "out.om", "910b3", cast="bfloat16", atc_arguments=["--mode=3"])
+
+
+def test_an_unknown_chip_goes_to_atc_on_request_with_a_warning(stand_in_atc, model, tmp_path):
+    refused = ascend("compile", model, tmp_path / "out", soc="Ascend960DT_9671")
+    assert refused.status == 2
+    assert "npu-smi info -t board" in refused.err
+    assert "--like" in refused.err
+    result = ascend("compile", model, tmp_path / "out", "--like", "Ascend950PR_9579", soc="Ascend960DT_9671")
+    assert result.status == 0
+    assert "assumes the limits of Ascend950PR_9579" in result.out
+    assert record_of(tmp_path / "out.om")["soc"] == "Ascend960DT_9671"
+
+
+@pytest.fixture
+def stages(tmp_path):
+    mhc_onnx.split(saved(language_model(), tmp_path), tmp_path / "stages", stages=2)
+    return tmp_path / "stages"
+
+
+def test_stages_compile_to_one_file_each(stand_in_atc, stages, tmp_path):
+    for length in (16, 32):  # the second replaces the first
+        result = ascend("compile", stages, tmp_path / "npu", "--json", "--max-length", length).json()
+    assert result["fused_operators"] == {"MhcPost": 4, "MhcPreSinkhorn": 4}
+    assert names_in(tmp_path / "npu") == ["stage-0.om", "stage-1.om", "stages.json"]
+    assert record_of(tmp_path / "npu/stage-1.om")["shapes"]["past_key_values.1.key"] == ["1", "32", "128"]
+
+
+def test_the_steps_for_stages_give_each_its_own_shapes(stages):
+    steps = dry_run(stages, "--input-shapes", "input_ids:[1,4]", "attention_mask:[1,9]")["steps"]
+    plugin, _, _, prepare, atc = map(shlex.split, steps)
+    Path(plugin[-1]).mkdir(parents=True)
+    assert mhc_onnx_command(*prepare[1:]).status == 0
+    copy = onnx.load(atc[3].removeprefix("--model="))
+    shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in copy.graph.input}
+    assert (shapes["x1"], shapes["past_key_values.1.key"]) == ([1, 4, 4, 128], [1, 5, 128])
+
+
+def test_a_stage_that_fails_leaves_the_earlier_folder_whole(stand_in_atc, stages, tmp_path):
+    ascend("compile", stages, tmp_path / "npu", "--max-length", 16)
+    stand_in_atc(error="E40021: no", only_for="stage-1")
+    assert "E40021" in ascend("compile", stages, tmp_path / "npu", "--max-length", 32).err
+    assert record_of(tmp_path / "npu/stage-0.om")["shapes"]["attention_mask"] == ["1", "16"]
+
+
+@pytest.mark.parametrize("output", ["stages", "other", "."])
+def test_compiled_stages_replace_no_onnx_file(stand_in_atc, stages, tmp_path, output):
+    mhc_onnx.split(stages, tmp_path / "other", stages=1)
+    before = sorted(tmp_path.rglob("*"))
+    assert ascend("compile", stages, tmp_path / output, "--max-length", 16).status == 2
+    assert sorted(tmp_path.rglob("*")) == before

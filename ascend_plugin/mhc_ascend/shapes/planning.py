@@ -40,6 +40,9 @@ def plan_shapes(models: Sequence[ir.Model], given: GivenShapes, gears: str | Non
     if gears is not None and len(models) > 1:
         raise MhcError("One list of gears cannot serve stages with different inputs. Give `max_length`, or ranges.")
     inputs = [required_inputs(model) for model in models]
+    # An input with a default becomes a constant, so a shape for it settles nothing.
+    defaults = {value.name for model in models for value in model.graph.inputs if value.is_initializer()}
+    given = {name: sizes for name, sizes in given.items() if name not in defaults}
     shapes = settle_shapes({name: value for own in inputs for name, value in own.items()}, given)
     plans = []
     for own in inputs:

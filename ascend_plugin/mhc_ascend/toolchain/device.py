@@ -188,10 +188,10 @@ class Device:
         with self._lock:
             if self._is_open:
                 self._is_open = False
-                with self._undo:
-                    self.call("rt.set_context", self._context)
-                    for address in self._sizes:
-                        self.on_close("rt.free", address)
+                for address in self._sizes:
+                    self.on_close("rt.free", address)
+                self.on_close("rt.set_context", self._context)
+                self._undo.close()
 
     def _free_spare(self) -> None:
         while self._spare:
