@@ -42,17 +42,23 @@ def _output_row(output: Difference) -> Row:
 
 
 def _print_outputs(report: Comparison, verbose: bool) -> None:
-    """The outputs that agree share one row, that of the one nearest to failing."""
+    """The outputs that agree share one row, with the worst of their figures."""
     failed = [_output_row(output) for output in report.outputs if output.problem or verbose]
     others = [output for output in report.outputs if not (output.problem or verbose)]
-    others.sort(key=lambda output: (output.compared > 0, (output.token_error or 0) / (output.rtol or 1)))
-    rest = [dataclasses.replace(_output_row(others[-1]), count=len(others))] if others else []
+    rest = []
+    if others:
+        nearest = max(others, key=lambda output: (output.compared > 0, (output.token_error or 0) / (output.rtol or 1)))
+        worst = dataclasses.replace(nearest, name=others[0].name, max_error=max(output.max_error for output in others))
+        rest = [dataclasses.replace(_output_row(worst), count=len(others))]
     headers = ["output", "max error", "worst row", "tolerance", "result"]
     print_rows(headers, failed + rest, verbose=verbose, max_lines=5)
 
 
-def _site_row(site: SiteErrors) -> list[object]:
-    return [site.index, site.name, *_numbers(site.x, site.h_in, site.h_out, site.y, site.own)]
+def _site_row(site: SiteErrors, verbose: bool) -> list[object]:
+    return [
+        f"{site.index} {site.name}" if verbose else site.index,
+        *_numbers(site.x, site.h_in, site.h_out, site.y, site.own),
+    ]
 
 
 def _print_sites(report: Comparison, verbose: bool) -> None:
@@ -67,7 +73,7 @@ def _print_sites(report: Comparison, verbose: bool) -> None:
         shown = shown[start : start + _SITES_SHOWN]
     which = "each site" if len(shown) == len(report.sites) else f"{len(shown)} of {len(report.sites)} sites"
     print_line(f"Largest error at {which}, as a share of the largest value:")
-    print_table(["site", "node", "x", "h_in", "h_out", "y", "site alone"], map(_site_row, shown))
+    print_table(["site", "x", "h_in", "h_out", "y", "site alone"], (_site_row(site, verbose) for site in shown))
     if first is None:
         print_line(f"The runs agree at all {len(report.sites)} sites.")
     else:
@@ -115,7 +121,7 @@ def _print_report(report: Comparison, args: argparse.Namespace) -> None:
         names = join_names(report.skipped, verbose=args.verbose)
         print_line(f"Not compared, being on one side only or not numeric: {names}.")
     if report.near_ties:
-        print_line(f"Rounding tipped {counted(report.near_ties, 'near tie')}, such as between a token's experts.")
+        print_line(f"Near ties changed {counted(report.near_ties, 'top-k choice')}, such as a token's experts.")
     _print_inputs(report, args)
     print_line(_verdict(report, args.verbose))
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from mhc_exporters.export.verifying import verify
 from mhc_onnx import MhcError
 from mhc_onnx.torch import export
 from support.torch_cases import assert_near, dynamic_tokens, op_counts, random_block, run_file
@@ -110,6 +111,34 @@ def test_a_failed_verification_keeps_the_earlier_file(tmp_path):
     with pytest.raises(MhcError, match="differs from PyTorch"):
         export(Formula(lambda x: x * next(calls)), (X,), path, dynamo=False, verify=True)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"earlier")
+
+
+class Difference(nn.Module):
+    def forward(self, a, b, c):
+        return a - 2 * b + 5 * c
+
+
+@each_exporter
+def test_verification_takes_keywords_in_any_order(tmp_path, dynamo):
+    keywords = {"c": X.flip(0), "b": X.flip(1)}
+    export(Difference().eval(), (X,), tmp_path / "model.onnx", kwargs=keywords, dynamo=dynamo, verify=True)
+    assert (tmp_path / "model.onnx").exists()
+
+
+def test_verification_changes_neither_the_model_nor_the_example(tmp_path):
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm2d(3)).train()
+    export(model, (X.clone(),), tmp_path / "model.onnx", dynamo=False)
+    example = X.clone()
+    with pytest.raises(MhcError, match=r"Call model.eval\(\)"):
+        verify(model, (example,), {}, False, tmp_path / "model.onnx")
+    assert (model[1].num_batches_tracked, model[1].running_mean.any(), example.equal(X)) == (0, False, True)
+
+
+def test_a_masked_logit_does_not_hide_a_difference_from_verification(tmp_path):
+    mask = torch.tensor([-1e9] + [0] * 7)
+    calls = iter(range(1, 100))
+    with pytest.raises(MhcError, match="differs from PyTorch"):
+        export(Formula(lambda x: x * next(calls) + mask), (X,), tmp_path / "model.onnx", dynamo=False, verify=True)
 
 
 def test_a_bad_path_is_refused_before_tracing(tmp_path):

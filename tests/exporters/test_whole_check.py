@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from mhc_exporters.checkpoint.measures import measure_choice, measure_output, measure_small_channels
+from mhc_exporters.checkpoint.measures import measure_choice, measure_output
 from mhc_exporters.checkpoint.source import open_checkpoint
 from mhc_exporters.checkpoint.whole.check.checking import check_export
 from mhc_exporters.checkpoint.whole.padding import Padding
@@ -127,7 +127,7 @@ def test_near_ties_are_allowed_and_other_choices_are_not(with_calls):
 def test_a_choice_is_judged_by_its_shortfall():
     scores = torch.tensor([[[[0.5, 0.2, 0.199, 0.1]]]]).repeat(1, 4, 1, 1)
     chosen = torch.tensor([[[[1, 0]], [[0, 2]], [[0, 3]], [[0, 0]]]])
-    measure = measure_choice(chosen, scores, [scores.bfloat16().float()], torch.finfo(torch.bfloat16).eps)
+    measure = measure_choice(chosen, scores, [scores.bfloat16().float()], torch.bfloat16)
     assert (measure.errors <= measure.tolerances).tolist() == [[True, True, False, False]]
 
 
@@ -137,10 +137,8 @@ def test_a_massive_channel_does_not_hide_a_layer_that_adds_nothing():
     layer_input[..., 3] = 20000
     exact = layer_input + torch.randn(1, 8, 64) / 10
     rounded = exact.bfloat16().float()
-    whole = measure_output("output", layer_input, exact, [rounded], torch.bfloat16)
-    assert (whole.errors < whole.tolerances).all()
     for actual, passes in ((rounded, True), (layer_input, False)):
-        measure = measure_small_channels("output", actual, exact, [rounded], layer_input, torch.bfloat16)
+        measure = measure_output("output", actual, exact, [rounded], torch.bfloat16, layer_input)
         assert ((measure.errors <= measure.tolerances) == passes).all()
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
+
+from mhc_graph_ops.compare.rule import LOWEST_UNMASKED
 
 __all__ = ["Choice", "find_choices", "pair_choices"]
 
@@ -43,6 +46,16 @@ class Choice:
         if not self.node.attributes.get_int("keepdims", 1):
             return rows[..., 0]
         return np.moveaxis(rows, -1, self.axis)
+
+    def count_changed(self, run: Mapping[str, np.ndarray], other_indices: np.ndarray) -> int:
+        """In how many rows the other indices name other candidates than `run` chose. Those ruled out are all alike."""
+        scores = self.score_rows(run[str(self.scores.name)])
+
+        def chosen(indices: np.ndarray) -> np.ndarray:
+            rows = self.index_rows(indices)
+            return np.sort(np.where(np.take_along_axis(scores, rows, -1) > LOWEST_UNMASKED, rows, -1))
+
+        return int((chosen(run[str(self.indices.name)]) != chosen(other_indices)).any(-1).sum())
 
 
 def find_choices(model: ir.Model) -> list[Choice]:

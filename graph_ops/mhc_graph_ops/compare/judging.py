@@ -51,29 +51,18 @@ class TokenErrors:
 class Judgement:
     values: dict[str, TokenErrors]
     choices: dict[Choice, TokenErrors]
-    unseen_ties: int = 0
+    near_ties: int = 0  # choices that differ between two runs that agree
 
     @property
     def passed(self) -> bool:
         return not any(found.is_wrong.any() for found in (*self.values.values(), *self.choices.values()))
 
-    @property
-    def near_ties(self) -> int:
-        seen = (((found.errors > 0) & ~found.is_wrong).sum() for found in self.choices.values())
-        return int(sum(seen)) + self.unseen_ties
-
 
 def judge(reference: Subject, feeds: Arrays, ours: Arrays, evidence: Evidence, dtype: str) -> Judgement:
     """`ours` is the reference's own run. It is emptied if a later run replaces it, to save its memory."""
-    judge = _Judge(reference, feeds, evidence, dtype)
-    judgement = judge.against(ours)
-    if judgement.passed or not reference.has_graph:
-        return judgement
-    judge.follow(ours)
-    judgement = judge.against(ours)
-    if not judgement.passed and judge.may_be_rounding(judgement):
-        judgement = judge.with_rounding(ours)
-    return judgement if judgement.passed else judge.with_unseen_ties(ours, judgement)
+    changed = sum(choice.count_changed(ours, indices) for choice, indices in evidence.choices.items())
+    judgement = _Judge(reference, feeds, evidence, dtype).settle(ours)
+    return dataclasses.replace(judgement, near_ties=judgement.near_ties + changed if judgement.passed else 0)
 
 
 class _Judge:
@@ -88,7 +77,17 @@ class _Judge:
         self._rounding_errors: dict[str, list[np.ndarray]] = {name: [] for name in evidence.values}
         self._rounded_scores: dict[Choice, list[np.ndarray]] = {choice: [] for choice in self._choices}
 
-    def against(self, ours: Arrays) -> Judgement:
+    def settle(self, ours: Arrays) -> Judgement:
+        judgement = self._against(ours)
+        if judgement.passed or not self._reference.has_graph:
+            return judgement
+        self._follow(ours)
+        judgement = self._against(ours)
+        if not judgement.passed and self._may_be_rounding(judgement):
+            judgement = self._with_rounding(ours)
+        return judgement if judgement.passed else self._with_unseen_ties(ours, judgement)
+
+    def _against(self, ours: Arrays) -> Judgement:
         usual = rule.usual_tolerance(self._dtype)
         values = {
             name: TokenErrors(
@@ -102,7 +101,7 @@ class _Judge:
         }
         return Judgement(values, choices)
 
-    def follow(self, ours: Arrays) -> None:
+    def _follow(self, ours: Arrays) -> None:
         """Replaces `ours` with a run that takes over the other's streams and choices."""
         self._taken_over = {
             name: self._evidence.values[name].astype(ours[name].dtype) for name in self._evidence.streams
@@ -112,18 +111,18 @@ class _Judge:
             ours.clear()
             ours |= self._run(Rerun(self._reference, self._wanted, self._taken_over))
 
-    def may_be_rounding(self, judgement: Judgement) -> bool:
+    def _may_be_rounding(self, judgement: Judgement) -> bool:
         found = [*judgement.values.values(), *judgement.choices.values()]
         has_unseen_choices = len(self._evidence.choices) < len(self._choices)
         return has_unseen_choices or any((each.errors[each.is_wrong] <= rule.MOST_EXCUSED).any() for each in found)
 
-    def with_rounding(self, ours: Arrays) -> Judgement:
+    def _with_rounding(self, ours: Arrays) -> Judgement:
         rerun = Rerun(self._reference, self._wanted, self._taken_over, rounding=self._dtype)
         for _ in range(_RUNS_WITH_ROUNDING):
             self._note_rounding(self._run(rerun), ours)
-        return self.against(ours)
+        return self._against(ours)
 
-    def with_unseen_ties(self, ours: Arrays, judgement: Judgement) -> Judgement:
+    def _with_unseen_ties(self, ours: Arrays, judgement: Judgement) -> Judgement:
         """Excuses the tokens that a near tie can have moved so far, unless that is most of them."""
         wrong = {name: found for name, found in judgement.values.items() if found.is_wrong.any()}
         unseen = [choice for choice in self._choices if choice not in self._evidence.choices]

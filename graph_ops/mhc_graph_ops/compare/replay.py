@@ -23,8 +23,6 @@ from mhc_graph_ops.ops.nodes import attributes_of
 __all__ = ["Observation", "changes", "own_differences"]
 
 _WEIGHTS = ("phi", "alpha", "bias")
-# Sinkhorn's last step leaves each column's sum at about 1 - hc_eps, whatever small errors its logits had.
-_COLUMN_SUM_TOLERANCE = 2e-6
 _TWO_ROUNDINGS = 2.0**-7
 
 
@@ -139,17 +137,17 @@ def _judge_gate(summary: Difference, exact: np.ndarray, theirs: np.ndarray, seen
     differences = [judged_by_tokens(summary, rule.gate_errors(theirs, exact), rule.GATE_TOLERANCE)]
     attributes = attributes_of(seen.site.nodes["pre"])
     if summary.name == "h_res" and "num_iters" in attributes and seen.their_pre is None:
-        streams = attributes["hc_mult"]
-        errors = np.abs((theirs - exact).reshape(-1, streams * streams).sum(1)) / streams
-        differences.append(judged_by_tokens(summary, errors, _COLUMN_SUM_TOLERANCE))
+        flat = (-1, attributes["hc_mult"] ** 2)
+        errors = rule.column_sum_errors(theirs.reshape(flat), exact.reshape(flat))
+        differences.append(judged_by_tokens(summary, errors, rule.COLUMN_SUM_TOLERANCE))
     return differences
 
 
 def _stream_tolerance(seen: Observation, role: Role) -> float:
-    """Our kernels round once. Standard operators may round at each step."""
+    """Our kernels round once. Standard operators may round at each step. Both inherit the gates' errors."""
     producer = seen.counterpart[role].producer()
     if producer is not None and producer.domain == schema.DOMAIN:
-        return max(2 * float(ml_dtypes.finfo(seen.theirs[role].dtype).eps), rule.GATE_TOLERANCE)
+        return max(rule.weighted_sum_tolerance(seen.theirs[role].dtype.name), rule.GATE_TOLERANCE)
     return max(rule.usual_tolerance(seen.their_precision), rule.GATE_TOLERANCE)
 
 

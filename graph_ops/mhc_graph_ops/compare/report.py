@@ -48,8 +48,8 @@ class Comparison:
     precision: str = "float32"  # the narrowest type that either side computes in
     step: str = ""
     steps: list[str] = dataclasses.field(default_factory=list)  # such as "a prompt" and "decoding one token"
-    near_ties: int = 0  # top-k choices that differ where rounding explains that, in all steps
-    wrong_choices: list[Difference] = dataclasses.field(default_factory=list)  # those where it does not
+    near_ties: int = 0  # top-k choices that differ because rounding tipped them, or an earlier one
+    wrong_choices: list[Difference] = dataclasses.field(default_factory=list)  # those that rounding does not explain
     files: dict[str, Path] = dataclasses.field(default_factory=dict)  # the file that each saved output was read from
     sites: list[SiteErrors] = dataclasses.field(default_factory=list)  # empty unless the models' sites correspond
     divergence: Divergence | None = None

@@ -12,23 +12,29 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
+import ml_dtypes
 import numpy as np
 
 from mhc_graph_ops.io.tensor_files import is_float
 
 __all__ = [
+    "COLUMN_SUM_TOLERANCE",
     "GATE_TOLERANCE",
+    "LOWEST_UNMASKED",
     "MOST_EXCUSED",
     "choice_errors",
     "choice_tolerances",
+    "column_sum_errors",
     "gate_errors",
     "length_errors",
     "token_errors",
     "tolerances",
     "usual_tolerance",
+    "weighted_sum_tolerance",
 ]
 
 GATE_TOLERANCE = 1e-4
+COLUMN_SUM_TOLERANCE = 2e-6
 # Unrelated tokens are 1.4 apart, and a token of zeros is 1 from any other. Rounding never excuses that much.
 MOST_EXCUSED = 0.5
 
@@ -41,7 +47,7 @@ _PEAK_FACTOR = 4.0
 _SHARE_FOR_PASSING_THROUGH = 0.25
 _TYPICAL_QUANTILE = 0.75
 # Masks are filled with -1e4, -1e9 or the lowest float, which says nothing of the size of the other values.
-_LOWEST_UNMASKED = -1e3
+LOWEST_UNMASKED = -1e3
 # Fewer values than this can all be near zero by chance.
 _FEWEST_TELLING_VALUES = 16
 _VALUES_AT_ONCE = 2**17
@@ -51,6 +57,11 @@ _TINY = float(np.finfo(np.float32).tiny)
 def usual_tolerance(dtype: str) -> float:
     """`dtype` is the narrowest type that either side computes in, by NumPy's name."""
     return _USUAL_TOLERANCES[dtype]
+
+
+def weighted_sum_tolerance(dtype: str) -> float:
+    """For `length_errors` of h_in or y from our nodes, which compute in float32 and round once."""
+    return max(float(ml_dtypes.finfo(dtype).eps), usual_tolerance("float32"))
 
 
 def tolerances(usual: float, rounding_errors: Iterable[np.ndarray]) -> np.ndarray:
@@ -107,6 +118,15 @@ def gate_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return (_distances(actual, expected) / np.maximum(np.abs(_finite(expected)), 1)).max(-1, initial=0)
 
 
+def column_sum_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For a flat h_res. Sinkhorn leaves each column's sum at about 1 - hc_eps, whatever small errors its logits had.
+
+    So the mean of those sums shows an hc_eps of 1e-5 in place of 1e-6, which moves no gate by its tolerance.
+    """
+    sums = [np.sum(gates, -1, np.float64) for gates in (actual, expected)]
+    return _distances(*sums) / np.sqrt(expected.shape[-1])
+
+
 def choice_errors(chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """How far the scores of what a top-k chose fall short of the best ones, as a share of the best.
 
@@ -123,7 +143,7 @@ def choice_errors(chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:
 def choice_tolerances(dtype: str, scores: np.ndarray, rounded_scores: Iterable[np.ndarray]) -> np.ndarray:
     """For `choice_errors`. `rounded_scores` are from the reference's runs with rounding."""
     best = np.maximum(np.abs(_finite(scores.max(-1, keepdims=True))), _TINY)
-    is_candidate = scores > _LOWEST_UNMASKED
+    is_candidate = scores > LOWEST_UNMASKED
     noise = (np.where(is_candidate, _distances(rounded, scores) / best, 0).max(-1) for rounded in rounded_scores)
     return tolerances(usual_tolerance(dtype) / 2, noise)
 
@@ -146,7 +166,7 @@ def _typical_sizes(blocks: Iterable[np.ndarray]) -> list[np.ndarray]:
     sizes = []
     counts = []
     for values in blocks:
-        is_telling = (values != 0) & (values > _LOWEST_UNMASKED)
+        is_telling = (values != 0) & (values > LOWEST_UNMASKED)
         count = is_telling.sum(1)
         ordered = np.sort(np.where(is_telling, np.abs(values), np.inf))
         ranks = (_TYPICAL_QUANTILE * np.maximum(count - 1, 0)).astype(np.intp)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 from mhc_exporters.checkpoint.layerwise.steps import EmbeddingStep, HeadStep, LayerStep
-from mhc_exporters.checkpoint.measures import token_errors
+from mhc_exporters.checkpoint.measures import length_errors
 from mhc_exporters.checkpoint.source import PLAIN_CODE
 from mhc_exporters.families.adapt import changed_internal, exportable
 from mhc_exporters.families.family import Family
@@ -68,7 +68,7 @@ def require_same_results(outline: Outline) -> None:
             )
         last = decoder(input_ids=input_ids).last_hidden_state
         for (name, ours), theirs in zip(_run_steps(decoder, outline.family, input_ids), [*expected, last], strict=True):
-            if not token_errors(ours, theirs).max() <= _TOLERANCE:
+            if not length_errors(ours, theirs).max() <= _TOLERANCE:
                 raise changed_internal(f"{config.model_type}'s {name} gives other results")
 
 

@@ -19,7 +19,7 @@ from mhc_exporters.checkpoint.layerwise.check.sections import Flow, Observed, Se
 from mhc_exporters.checkpoint.layerwise.check.texts import Text, make_texts, probe_streams
 from mhc_exporters.checkpoint.layerwise.outline import Outline
 from mhc_exporters.checkpoint.layerwise.weights import Weights
-from mhc_exporters.checkpoint.measures import measure_output
+from mhc_exporters.checkpoint.measures import measure_output, measure_weighted_sum
 from mhc_exporters.checkpoint.report import Check
 from mhc_exporters.checkpoint.rounding import roundings
 from mhc_graph_ops.io import atomic_output, load
@@ -87,7 +87,7 @@ class _Checker:
         for run, observed in zip(self._runs, self._observe(self._sections.embedding(), seed=0), strict=True):
             text = run.text
             expected = self._reference.start(text.unpadded(text.ids))[0]
-            measure = judging.once_rounded("the streams", text.unpadded(observed.values["y"]), expected)
+            measure = measure_weighted_sum("the streams", text.unpadded(observed.values["y"]), expected)
             found.append(judging.worst_token(measure, text, text.name))
         return [judging.summarise("embedding", found, self._tokens)]
 

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
 from mhc_exporters.checkpoint.layerwise.check.following import Expected
 from mhc_exporters.checkpoint.layerwise.check.sections import Observed
@@ -14,17 +13,13 @@ from mhc_exporters.checkpoint.layerwise.check.texts import Text
 from mhc_exporters.checkpoint.measures import (
     Measure,
     measure_choice,
+    measure_gate,
     measure_output,
-    measure_small_channels,
-    token_errors,
-    usual_tolerance,
+    measure_weighted_sum,
 )
 from mhc_exporters.checkpoint.report import Check
 
-__all__ = ["WorstToken", "judge_site", "may_be_rounding", "once_rounded", "summarise", "worst_token"]
-
-# Gates are float32 in a model of any type, and lie between 0 and 2.
-_GATE_TOLERANCE = 1e-4
+__all__ = ["WorstToken", "judge_site", "may_be_rounding", "summarise", "worst_token"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,27 +51,21 @@ def judge_site(
     ours = {role: text.unpadded(observed.values[role]) for role in exact.values}
     dtype = ours["h_out"].dtype
     for role in ("h_post", "h_res"):
-        errors = (ours[role] - exact.values[role]).abs().flatten(2).amax(2)
-        yield worst_token(Measure(role, errors, torch.tensor(_GATE_TOLERANCE)), text, where)
-    yield worst_token(once_rounded("h_in", ours["h_in"], exact.values["h_in"]), text, where)
+        for measure in measure_gate(role, ours[role], exact.values[role], is_sinkhorn=role == "h_res"):
+            yield worst_token(measure, text, where)
+    yield worst_token(measure_weighted_sum("h_in", ours["h_in"], exact.values["h_in"]), text, where)
 
     for number, choice in enumerate(exact.choices):
         noisy = [run.choices[number].scores for run in rounded]
-        measure = measure_choice(choice.chosen, choice.scores, noisy, usual_tolerance(dtype) / 2)
+        measure = measure_choice(choice.chosen, choice.scores, noisy, dtype)
         near_ties = (measure.errors > 0) & (measure.errors <= measure.tolerances) & text.is_real
         worst = worst_token(measure, text, where, depends_on_rounding=True)
         yield dataclasses.replace(worst, near_ties=int(near_ties.sum()))
 
-    h_out = (ours["h_out"], exact.values["h_out"], [run.values["h_out"] for run in rounded])
-    for measure in (measure_output("h_out", *h_out, dtype), measure_small_channels("h_out", *h_out, None, dtype)):
-        yield worst_token(measure, text, where, depends_on_rounding=True)
-    yield worst_token(once_rounded("y", ours["y"], exact.values["y"]), text, where)
-
-
-def once_rounded(value: str, ours: Tensor, exact: Tensor) -> Measure:
-    """For a value that is computed in float32 and then rounded, and so may be off by one step of its type."""
-    tolerance = max(torch.finfo(ours.dtype).eps, usual_tolerance(torch.float32))
-    return Measure(value, token_errors(ours, exact.to(ours.dtype)), torch.tensor(tolerance))
+    noisy = [run.values["h_out"] for run in rounded]
+    measure = measure_output("h_out", ours["h_out"], exact.values["h_out"], noisy, dtype)
+    yield worst_token(measure, text, where, depends_on_rounding=True)
+    yield worst_token(measure_weighted_sum("y", ours["y"], exact.values["y"]), text, where)
 
 
 def may_be_rounding(found: Sequence[WorstToken]) -> bool:

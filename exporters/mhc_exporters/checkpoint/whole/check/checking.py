@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from mhc_exporters.checkpoint.measures import (
     Measure,
     measure_choice,
     measure_output,
-    measure_small_channels,
 )
 from mhc_exporters.checkpoint.report import Check
 from mhc_exporters.checkpoint.source import Checkpoint
@@ -89,29 +87,23 @@ def _judge_row(
     for end, part in parts.items():
         verdict = verdicts[part_ending_at(end) or HEAD]
         steps = [row.steps[token] for token in row.with_logits] if end == LOGITS else row.steps
-        for measure in _measure_values(end, row.values[end], exact, rounded, previous, dtype):
-            verdict.add(measure, steps)
+        verdict.add(_measure_value(end, row.values[end], exact, rounded, previous, dtype), steps)
         for measure in measure_sites(part, exact.sites[end], weights, dtype):
             verdict.add(measure, row.steps)
         on_near_tie = torch.zeros_like(row.ids, dtype=torch.bool)
         for index, routing in enumerate(exact.routings[end]):
             scores = [trace.routings[end][index].scores for trace in rounded]
-            measure = measure_choice(routing.chosen, routing.scores, scores, torch.finfo(dtype).eps)
+            measure = measure_choice(routing.chosen, routing.scores, scores, dtype)
             verdict.add(measure, row.steps)
             on_near_tie |= (measure.errors > 0) & (measure.errors <= measure.tolerances)
         verdict.near_ties += int(on_near_tie.sum())
         previous = row.values[end]
 
 
-def _measure_values(
+def _measure_value(
     end: str, actual: Tensor, exact: Trace, rounded: list[Trace], previous: Tensor | None, dtype: torch.dtype
-) -> Iterator[Measure]:
-    expected = exact.values[end].flatten(2)
-    noisy = [trace.values[end].flatten(2) for trace in rounded]
-    yield measure_output({LOGITS: "logits", HEAD_INPUT: "input"}.get(end, "output"), actual, expected, noisy, dtype)
-    if end in (EMBEDDING, LOGITS):
-        return
-    layer_input = None
-    if end != HEAD_INPUT and previous is not None and previous.shape == actual.shape:  # a residual layer
-        layer_input = previous
-    yield measure_small_channels("output", actual, expected, noisy, layer_input, dtype)
+) -> Measure:
+    name = {LOGITS: "logits", HEAD_INPUT: "input"}.get(end, "output")
+    is_residual = end not in (EMBEDDING, HEAD_INPUT, LOGITS) and previous is not None and previous.shape == actual.shape
+    noisy = [trace.values[end] for trace in rounded]
+    return measure_output(name, actual, exact.values[end], noisy, dtype, previous if is_residual else None)

@@ -19,8 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mhc_exporters.checkpoint.measures import Measure, token_errors, tolerances, usual_tolerance
-from mhc_exporters.checkpoint.rounding import Rounding
+from mhc_exporters.checkpoint.measures import Measure, measure_gate, measure_weighted_sum
 from mhc_exporters.checkpoint.whole.check.parts import Part
 from mhc_exporters.ops import formulas
 from mhc_exporters.ops.registration import ops
@@ -31,7 +30,6 @@ __all__ = ["SiteCalls", "measure_sites"]
 
 _PRE_OPERATORS = (ops.pre, ops.pre_sinkhorn, ops.pre_sinkhorn_premix)
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum", "mul", "__mul__"}
-_PRE_RESULTS = ("h_in", "h_post", "h_res")
 # With this root mean square, the streams weigh as much in the norm as the usual epsilon does.
 _FAINT = 1e-3
 
@@ -77,12 +75,12 @@ def _measure_pre(node: ir.Node, func: Any, args: tuple[Any, ...], weights: dict[
     for x, remark in ((streams, ""), (faint, " on faint streams")):
         expected = func(x, *rest)
         actual = _apply(node, _one_row(x), weights)
-        for index, name in enumerate(_PRE_RESULTS):
-            if name == "h_in" and func is ops.pre_sinkhorn_premix:  # which reads through the previous site's gate
-                continue
-            errors = token_errors(actual[index], expected[index].reshape(actual[index].shape))
-            limits = torch.full_like(errors, usual_tolerance(torch.float32))
-            yield Measure(f"{name} of {node.name}{remark}", errors, limits)
+        h_in, h_post, h_res = (theirs.reshape(ours.shape) for ours, theirs in zip(actual, expected, strict=False))
+        where = f"of {node.name}{remark}"
+        if func is not ops.pre_sinkhorn_premix:  # which reads through the previous site's gate
+            yield measure_weighted_sum(f"h_in {where}", actual[0], h_in)
+        yield from measure_gate(f"h_post {where}", actual[1], h_post)
+        yield from measure_gate(f"h_res {where}", actual[2], h_res, is_sinkhorn=func is not ops.pre)
 
 
 def _measure_mixing(
@@ -98,14 +96,10 @@ def _measure_mixing(
     is_transposed = sum(node.op_type == "Transpose" for node in passed) % 2 == 1
     expected = mixing.h_res.mT if is_transposed else mixing.h_res
     h_res = _apply(pre, mixing.streams, weights)[2]
-    with Rounding(torch.float32):
-        rounded = _apply(pre, mixing.streams, weights)[2]
-    usual = usual_tolerance(torch.float32)
-    if mixing.is_plain:  # the constants of such code are traced in the model's type, which rounds them once
-        usual = max(usual, torch.finfo(dtype).eps / 2)
-    yield Measure(
-        f"h_res into {post.name}", token_errors(h_res, expected), tolerances(usual, [token_errors(rounded, h_res)])
-    )
+    for measure in measure_gate(f"h_res into {post.name}", h_res, expected, is_sinkhorn=True):
+        # The constants of plain code are traced in the model's type, which rounds them once.
+        one_rounding = torch.finfo(dtype).eps / 2 if mixing.is_plain else 0
+        yield dataclasses.replace(measure, tolerances=measure.tolerances.clamp(min=one_rounding))
 
 
 def _source(value: ir.Value | None, through: Sequence[str]) -> tuple[ir.Value, list[ir.Node]]:
