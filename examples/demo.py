@@ -46,7 +46,7 @@ def compile_for_ascend(model, soc):
     for (op_type, outcome), count in Counter((node.op_type, node.outcome) for node in result.check.nodes).items():
         print(f"{count} {op_type} on {soc}: {outcome}.")
     if not result.passed:
-        sys.exit(f"The model did not pass. To see why, run: mhc-onnx ascend compile {model} model.om --soc {soc}")
+        sys.exit(f"The model did not pass. For the check's report, run: mhc-onnx ascend check {model} --soc {soc}")
     if has_cann:
         print(f"Wrote {result.output}.")
     else:

@@ -55,9 +55,10 @@ def deep(tmp_path_factory):
 def test_inspect_groups_equal_sites_and_shows_the_odd_one(deep):
     out = mhc_onnx_command("inspect", deep).out
     assert_one_screen(out)
-    assert f"{long_name(0, 'MhcPreSinkhorn')} and 84 more\n" in out
-    assert f"{long_name(0, 'MhcPost')} and 85 more\n" in out
-    assert f"{long_name(60, 'MhcPreSinkhorn')}\n" in out
+    text = " ".join(out.split())
+    assert f"'{long_name(0, 'MhcPreSinkhorn')}' and 84 more:" in text
+    assert f"'{long_name(0, 'MhcPost')}' and 85 more:" in text
+    assert re.search(rf"'{long_name(60, 'MhcPreSinkhorn')}': [^']* hc_eps=0.5", text)
     assert out.count("float32[batch,sequence,4,4]") == 3  # inferred, as the file has no value_info
 
 
@@ -70,8 +71,16 @@ def test_run_gives_the_range_of_a_whole_group(deep):
     out = mhc_onnx_command("run", deep).out
     assert_one_screen(out)
     arrays = np.stack([array for name, array in mhc_onnx.run(deep).arrays.items() if name != "y"])
-    assert re.search(rf"site0.h_in and 85 more .* {arrays.min():.4g} +{arrays.max():.4g} ", out)
+    assert re.search(rf"site0.h_in and 85 more .* {arrays.min():.4g} +{arrays.max():.4g}\n", out)
     assert "arrays" not in mhc_onnx_command("run", deep, "--json").json()
+
+
+def test_run_puts_an_output_that_is_not_finite_first(tmp_path):
+    model = parse_model("g (float[16] x) => (float[16] y0, float[16] y1) { y0 = Abs(x) y1 = Log(x) }")
+    onnx.save(model, tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", np.arange(-3, 13, dtype=np.float32))
+    lines = mhc_onnx_command("run", tmp_path / "model.onnx", "--inputs", tmp_path / "x.npy").out.splitlines()
+    assert [(line.split()[0], line.split()[-1]) for line in lines[2:4]] == [("y1", "4"), ("y0", "0")]
 
 
 def test_split_counts_the_stages_that_do_not_fit(deep, tmp_path, monkeypatch):
@@ -79,6 +88,31 @@ def test_split_counts_the_stages_that_do_not_fit(deep, tmp_path, monkeypatch):
     out = mhc_onnx_command("split", deep, "stages", "--stages", 20).out
     assert_one_screen(out)
     assert f"... and {20 - out.count('.onnx')} more." in out
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_export_shows_the_layer_that_came_nearest_to_failing(fails, monkeypatch, tmp_path):
+    from mhc_exporters.checkpoint import exporting
+    from mhc_onnx.torch import Check, CheckFailedError, ExportReport
+
+    value = "h_res of the attention site, when decoding"
+    checks = [Check(f"layer {index}", value, 99, (index + 1) * 1e-6, 1e-4, True) for index in range(SITES // 2)]
+    checks[30] = Check("layer 30", value, 99, 2e-4 if fails else 9e-5, 1e-4, not fails)
+    sites = [mhc_onnx.Finding("MhcPost", "fused", f"post {site}") for site in range(SITES)]
+    sites += [mhc_onnx.Finding("MhcPre", "left", long_name(site, "Clip"), "It clamps.") for site in range(SITES)]
+    unused = {"multi-token prediction": 1575}
+    report = ExportReport("deepseek_v4", "bfloat16", 284 * 10**9, True, 20_000, sites, checks, unused, {})
+
+    def export_checkpoint(*args, **options):
+        if fails:
+            raise CheckFailedError(report, tmp_path)
+        return report
+
+    monkeypatch.setattr(exporting, "export_checkpoint", export_checkpoint)
+    result = mhc_onnx_command("export", "checkpoint", "model.onnx")
+    assert_one_screen(result.out)
+    assert (result.status, re.search(r"layer \d+ ", result.out)[0]) == (int(fails), "layer 30 ")
+    assert ("FAILED" in result.out, "and 85 more: It clamps." in " ".join(result.out.split())) == (fails, True)
 
 
 def test_problems_come_first_and_the_rest_is_counted(capsys):

@@ -65,7 +65,7 @@ def test_inspect_shows_ports_and_attributes():
     assert pre["attributes"] == {"hc_mult": 4, "num_iters": 20, "hc_eps": 1e-6, "norm_eps": 1e-20}
     assert post["outputs"] == [{"port": "y", "value": "y", "type": "bfloat16", "shape": ["batch", "sequence", 4, 24]}]
     table = mhc_onnx_command("inspect", path, "--verbose").out
-    assert all(text in table for text in ("x bfloat16[batch,sequence,4,24]", "norm_eps=1e-20", "1 MhcPost"))
+    assert all(text in table for text in ("x=bfloat16[batch,sequence,4,24]", "norm_eps=1e-20", "1 MhcPost"))
 
 
 @pytest.mark.parametrize("split_again", [False, True])

@@ -12,7 +12,7 @@ from mhc_onnx.cli.findings import (
     strict_status,
     summarise_findings,
 )
-from mhc_onnx.cli.grouping import Row, print_rows
+from mhc_onnx.cli.grouping import Note, Row, print_notes, print_rows
 from mhc_onnx.cli.options import Commands, add_command
 from mhc_onnx.cli.output import format_array, print_json, print_line
 
@@ -38,17 +38,17 @@ def _print_report(report: mhc_onnx.Inspection, args: argparse.Namespace) -> None
     if args.verbose:
         print_rows(["node", "inputs", "outputs", "operator"], map(_full_row, report.nodes), verbose=True)
     else:
-        print_rows(["node", "operator", "x", "attributes"], map(_short_row, report.nodes), verbose=False, max_lines=9)
+        print_notes(map(_note, report.nodes), verbose=False, max_lines=11)
     if report.nodes:
         print_line(f"mHC nodes: {count_operators([node.op_type for node in report.nodes])}.")
     has_nodes = bool(report.nodes)
     print_line(summarise_findings(report.findings, "`mhc-onnx fuse` would add", "leave", has_nodes=has_nodes))
 
 
-def _short_row(node: mhc_onnx.NodeSummary) -> Row:
+def _note(node: mhc_onnx.NodeSummary) -> Note:
     """The other ports' types and shapes follow from x's."""
-    x = node.inputs[0]
-    return Row(node.name or "(unnamed)", [node.op_type, format_array(x.type, x.shape), " ".join(_attributes(node))])
+    text = ", ".join([*_ports(node.inputs[:1]), *_attributes(node)])
+    return Note(node.op_type, node.name or "(unnamed)", text, is_problem=False)
 
 
 def _full_row(node: mhc_onnx.NodeSummary) -> Row:
@@ -61,4 +61,4 @@ def _attributes(node: mhc_onnx.NodeSummary) -> list[str]:
 
 
 def _ports(ports: list[mhc_onnx.PortSummary]) -> list[str]:
-    return [f"{port.port} {format_array(port.type, port.shape)}" for port in ports]
+    return [f"{port.port}={format_array(port.type, port.shape)}" for port in ports]

@@ -163,8 +163,9 @@ def _column_widths(table: list[list[list[str]]]) -> dict[int, int]:
         return indent + sum(candidate.values()) + len(_GAP) * (len(candidate) - 1) <= _screen_width()
 
     while narrowest and not fits(narrowest):
-        widest = max(narrowest, key=lambda index: narrowest[index])
-        del narrowest[widest], widths[widest]
+        # The first column names the row, so it reads best on a line of its own.
+        apart = 0 if 0 in narrowest else max(narrowest, key=lambda index: narrowest[index])
+        del narrowest[apart], widths[apart]
     while widths and not fits(widths):
         slackest = max(widths, key=lambda index: widths[index] - narrowest[index])
         widths[slackest] -= 1

@@ -6,7 +6,7 @@ import argparse
 import re
 
 import mhc_onnx
-from mhc_onnx.cli.grouping import Row, grouped, print_rows
+from mhc_onnx.cli.grouping import Row, grouped, join_names, print_rows
 from mhc_onnx.cli.input_options import add_input_options, print_axes
 from mhc_onnx.cli.options import Commands, add_command, add_threads
 from mhc_onnx.cli.output import format_array, print_json, print_line
@@ -42,35 +42,34 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _print_report(report: mhc_onnx.RunReport, args: argparse.Namespace) -> None:
-    sides = {
-        "output": report.outputs,
-        "input": [array for array in report.inputs if array.name not in report.generated],
-        "generated": [array for array in report.inputs if array.name in report.generated],
-    }
-    rows = [_row(group, role) for role, arrays in sides.items() for group in _groups(arrays, args.verbose)]
-    print_rows(["name", "role", "type", "min", "max", "NaN or inf"], rows, verbose=args.verbose, max_lines=15)
+    is_all_generated = len(report.generated) == len(report.inputs)
+    _print_arrays("output", report.outputs, args.verbose, max_lines=7)
+    _print_arrays("generated input" if is_all_generated else "input", report.inputs, args.verbose, max_lines=4)
+    if report.generated and not is_all_generated:
+        print_line(f"Generated inputs: {join_names(report.generated, verbose=args.verbose, most=2)}.")
     print_axes(report.axes)
     kernels = f", with the {report.instruction_set} kernels" if report.instruction_set else ""
     print_line(f"One run took {report.seconds * 1000:.1f} ms{kernels}.")
     print_line(f"Saved the outputs in '{args.output}'." if args.output else "To save the outputs, add --output PATH.")
 
 
-def _groups(arrays: list[mhc_onnx.ArraySummary], verbose: bool) -> list[list[mhc_onnx.ArraySummary]]:
-    """One state of every layer is a group: present.0.key with present.1.key, if their types and shapes agree."""
-    if verbose:
-        return [[array] for array in arrays]
-
-    def kind(array: mhc_onnx.ArraySummary) -> tuple[str, str, bool]:
-        return re.sub(r"\d+", "", array.name), format_array(array.type, array.shape), array.non_finite > 0
-
-    return grouped(arrays, kind)
+def _print_arrays(heading: str, arrays: list[mhc_onnx.ArraySummary], verbose: bool, max_lines: int) -> None:
+    groups = [[array] for array in arrays] if verbose else grouped(arrays, _kind)
+    counts_non_finite = any(array.non_finite for array in arrays)
+    headers = [heading, "type", "min", "max", *(["NaN or inf"] if counts_non_finite else [])]
+    print_rows(headers, [_row(group, counts_non_finite) for group in groups], verbose=verbose, max_lines=max_lines)
 
 
-def _row(group: list[mhc_onnx.ArraySummary], role: str) -> Row:
+def _kind(array: mhc_onnx.ArraySummary) -> tuple[str, str, bool]:
+    """One state of every layer is of one kind, such as present.0.key and present.1.key, if their shapes agree."""
+    return re.sub(r"\d+", "", array.name), format_array(array.type, array.shape), array.non_finite > 0
+
+
+def _row(group: list[mhc_onnx.ArraySummary], counts_non_finite: bool) -> Row:
     first = group[0]
     low = min((array.minimum for array in group if array.minimum is not None), default=None)
     high = max((array.maximum for array in group if array.maximum is not None), default=None)
     extremes = ["" if value is None else f"{value:.4g}" for value in (low, high)]
     non_finite = sum(array.non_finite for array in group)
-    cells = [role, format_array(first.type, first.shape), *extremes, non_finite]
+    cells = [format_array(first.type, first.shape), *extremes, *([non_finite] if counts_non_finite else [])]
     return Row(first.name, cells, is_problem=non_finite > 0, count=len(group))

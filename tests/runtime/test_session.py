@@ -208,7 +208,7 @@ def test_a_model_that_onnxruntime_refuses_gets_one_error(capfd):
 
 @pytest.mark.parametrize("threads", [0, -1, 10**6])
 def test_a_senseless_thread_count_is_refused(threads):
-    with pytest.raises(MhcError, match="threads is"):
+    with pytest.raises(MhcError, match="`threads` is"):
         Session(chain_model(), threads=threads)
 
 

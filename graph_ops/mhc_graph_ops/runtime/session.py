@@ -69,7 +69,7 @@ class Session:
         if _runtime_version() < _OLDEST_RUNTIME:
             raise MhcError(f"This is onnxruntime {ort.__version__}, and mhc-onnx needs 1.20 or later. Upgrade it.")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
-            raise MhcError(f"threads is {threads}; it must be from 1 to {MAX_THREADS}.")
+            raise MhcError(f"`threads` is {threads}; it must be from 1 to {MAX_THREADS}.")
         self.instruction_set = instruction_set()
         self._runner = _runner(read_stages(model) if is_staged(model) else model, threads, distributed, low_memory)
         self.rank = self._runner.rank if isinstance(self._runner, DistributedPipeline) else 0
