@@ -220,10 +220,12 @@ def test_only_the_listed_names_are_there():
 
 
 @pytest.mark.slow
-def test_a_type_checker_sees_through_the_lazy_import():
+def test_a_type_checker_sees_through_the_lazy_import(tmp_path):
     pytest.importorskip("mypy")
     program = "import mhc_onnx\nreveal_type(mhc_onnx.inspect('m').fully_fused)\nmhc_onnx.fsue\n"
-    command = [sys.executable, "-m", "mypy", "-c", program]
+    (tmp_path / "program.py").write_text(program)
+    # With the project's own files and cache, so that after `make lint` only the program is new.
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py", "mhc_onnx", *ROOT.glob("[aeg]*/mhc_*")]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert 'Revealed type is "bool"' in output
     assert 'no attribute "fsue"' in output

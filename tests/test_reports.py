@@ -1,6 +1,7 @@
 """What the commands print for a deep model on a small screen, and when --strict fails."""
 
 import argparse
+import logging
 import re
 
 import numpy as np
@@ -161,6 +162,15 @@ def test_piped_text_is_not_folded(capsys, monkeypatch):
 )
 def test_a_parameter_is_spelled_as_the_command_s_flag(message, expected):
     assert with_flags(message, build_parser().parse_args(["export", "a", "b"])) == expected
+
+
+def test_the_library_s_warning_is_shown_as_text_with_its_flag(monkeypatch):
+    def inspect(*args, **options):
+        logging.getLogger("mhc_graph_ops.fusion").warning("Try `approximate=True` on %s.", "\x1b[2J")
+        return mhc_onnx.Inspection([], [])
+
+    monkeypatch.setattr("mhc_onnx._api.inspect", inspect)
+    assert mhc_onnx_command("inspect", "model.onnx").err == "mhc-onnx: warning: Try --approximate on \\x1b[2J.\n"
 
 
 def test_a_type_has_one_name_however_it_was_spelled():

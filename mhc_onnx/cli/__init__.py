@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from mhc_graph_ops.progress import showing_progress
 
     try:
-        with showing_progress(), showing_warnings():
+        with showing_progress(), showing_warnings(lambda message: with_flags(message, args)):
             return int(args.run(args))
     except MhcError as error:
         print_error(with_flags(str(error), args))

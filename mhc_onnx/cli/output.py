@@ -12,7 +12,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
@@ -97,14 +97,18 @@ def print_json(report: object) -> None:
 
 
 class _WarningPrinter(logging.Handler):
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__(logging.WARNING)
+        self._reword = reword
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"mhc-onnx: {record.levelname.lower()}: {as_text(record.getMessage())}", file=sys.stderr)
+        print(f"mhc-onnx: {record.levelname.lower()}: {as_text(self._reword(record.getMessage()))}", file=sys.stderr)
 
 
 @contextlib.contextmanager
-def showing_warnings() -> Iterator[None]:
-    """Inside this, the warnings that the library logs go to stderr."""
-    printer = _WarningPrinter(logging.WARNING)
+def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
+    """Inside this, the warnings that the library logs go through `reword` to stderr."""
+    printer = _WarningPrinter(reword)
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, _PACKAGES):
             logger.addHandler(printer)
