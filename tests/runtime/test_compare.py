@@ -1,5 +1,6 @@
 import pathlib
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -7,7 +8,8 @@ import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
-from mhc_graph_ops.compare import plot
+from mhc_graph_ops.compare import plot, rule
+from mhc_graph_ops.compare.differences import summarise
 from mhc_graph_ops.passes.functions import attach_functions
 from mhc_onnx import MhcError, Session, compare
 from support.cli import mhc_onnx_command
@@ -164,6 +166,86 @@ def test_the_cpus_own_test_data_is_not_taken_for_an_npus(tmp_path):
     x.tofile(tmp_path / "expected" / "y.bin")
     assert compare(model, against=tmp_path / "expected", inputs={"x": x}).passed
     assert not compare(model, against=tmp_path, inputs={"x": x}).passed
+
+
+@pytest.mark.parametrize("gates", [slice(0, 4), slice(4, 8)], ids=["read", "write"])
+def test_nearly_shut_gates_and_faint_streams_are_no_fault(gates):
+    """Trained models have both. onnxruntime's Sigmoid is far off there, for its size."""
+    model = changed(chain_model(1), "site0.bias", gates, -10)
+    changed(model, "site0.bias", [8, 13, 18, 23], 30)
+    x = np.random.default_rng(0).standard_normal((1, 8, 4, 32)).astype(np.float32)
+    x[:, :, 1] *= 1e-6
+    assert compare(model, unfused(model), inputs={"x": x}).passed
+
+
+def test_small_probabilities_agree_with_their_exact_values():
+    model = parse_model("g (float[4,64] x) => (float[4,64] y) { y = Sigmoid (x) }")
+    x = np.random.default_rng(0).uniform(-10, -8, (4, 64)).astype(np.float32)
+    exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+    assert [compare(model, against={"y": exact * by}, inputs={"x": x}).passed for by in (1, 1.05)] == [True, False]
+
+
+def test_a_weight_that_is_only_stored_in_16_bits_does_not_widen_the_tolerance():
+    def model(factor):
+        return parse_model(f"""g (int64[16] ids) => (float[16] y) <bfloat16[2] table = {{16256, 16384}}> {{
+            rows = Gather (table, ids) wide = Cast <to = 1> (rows)
+            factor = Constant <value_float = {factor}> () y = Mul (wide, factor) }}""")
+
+    report = compare(model(1.0), model(1.001))
+    assert (report.precision, report.passed) == ("float32", False)
+
+
+def test_a_model_that_lost_its_cache_fails():
+    header = "g (int64[B,S] input_ids{}) => (int64[B,?] present_ids)"
+    keeps = parse_model(
+        header.format(", int64[B,P] past_ids") + "{ present_ids = Concat <axis = 1> (past_ids, input_ids) }"
+    )
+    report = compare(keeps, parse_model(header.format("") + "{ present_ids = Identity (input_ids) }"))
+    assert (report.passed, report.step) == (False, "decoding one token")
+
+
+def test_a_recurrent_state_is_tried_after_the_first_step():
+    def model(update):
+        return parse_model(
+            f"g (float[4] x, float[4] past_state) => (float[4] present_state) {{ present_state = {update} }}"
+        )
+
+    reports = [
+        compare(model("Add (x, past_state)"), model(update)) for update in ("Add (past_state, x)", "Identity (x)")
+    ]
+    assert [(report.passed, report.steps[-1]) for report in reports] == [
+        (True, "the next step"),
+        (False, "the next step"),
+    ]
+
+
+def test_a_model_of_fixed_shapes_sets_the_inputs():
+    fixed = parse_model("g (float[3,2] x) => (float[3,2] y) { y = Neg (x) }")
+    report = compare(parse_model("g (float[n,2] x) => (float[n,2] y) { y = Neg (x) }"), fixed)
+    assert (report.passed, report.axes) == (True, {"n": 3})
+
+
+def test_names_that_two_exports_share_by_chance_are_not_taken_for_sites():
+    other = unfused(chain_model(2))
+    for node in other.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["between" if name == "site0.y" else name for name in names]
+    other.graph.node.append(onnx.helper.make_node("Neg", ["x"], ["site0.y"]))
+    report = compare(chain_model(2), other)
+    assert (report.passed, report.sites) == (True, [])
+
+
+def test_a_large_output_is_judged_in_little_memory():
+    expected = np.random.default_rng(0).standard_normal((32, 200_000), np.float32)
+    actual = expected.copy()
+    actual[7, -1] += 1
+    tracemalloc.start()
+    errors = rule.token_errors(actual, expected)
+    summary = summarise("y", expected, actual)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (errors.nonzero()[0].tolist(), summary.max_error) == ([7], pytest.approx(1))
+    assert peak < expected.nbytes / 2
 
 
 def test_integers_must_be_equal():

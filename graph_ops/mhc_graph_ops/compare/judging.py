@@ -35,6 +35,8 @@ class Evidence:
     values: Arrays
     streams: Collection[str] = ()  # those of `values` that the reference can take over
     choices: Mapping[Choice, np.ndarray] = dataclasses.field(default_factory=dict)  # the indices that it chose
+    # A token is all of its streams, which in a trained model can differ in size a thousandfold.
+    token_widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +92,7 @@ class _Judge:
     def _against(self, ours: Arrays) -> Judgement:
         usual = rule.usual_tolerance(self._dtype)
         values = {
-            name: TokenErrors(
-                rule.token_errors(theirs, ours[name]), rule.tolerances(usual, self._rounding_errors[name])
-            )
+            name: TokenErrors(self._errors(name, theirs, ours), rule.tolerances(usual, self._rounding_errors[name]))
             for name, theirs in self._evidence.values.items()
         }
         choices = {
@@ -134,11 +134,16 @@ class _Judge:
         values = dict(judgement.values)
         most_excused = 0
         for name, found in wrong.items():
-            reach = _NEAR_TIE_FACTOR * rule.token_errors(other_way[name], ours[name])
+            reach = _NEAR_TIE_FACTOR * self._errors(name, other_way[name], ours)
             is_excused = found.is_wrong & (found.errors <= found.tolerances + reach)
             values[name] = TokenErrors(np.where(is_excused, 0, found.errors), found.tolerances)
             most_excused = max(most_excused, int(is_excused.sum()))
         return Judgement(values, judgement.choices, most_excused)
+
+    def _errors(self, name: str, actual: np.ndarray, ours: Arrays) -> np.ndarray:
+        width = self._evidence.token_widths.get(name)
+        shape = (-1, width) if width and actual.size else actual.shape
+        return rule.token_errors(actual.reshape(shape), ours[name].reshape(shape))
 
     def _run(self, rerun: Rerun) -> Arrays:
         """A choice that was taken over is judged as a choice, even if it is an output too."""
@@ -148,7 +153,7 @@ class _Judge:
     def _note_rounding(self, rounded: Arrays, ours: Arrays) -> None:
         for name, errors in self._rounding_errors.items():
             if rounded[name].shape == ours[name].shape:  # a shape can depend on values
-                errors.append(rule.token_errors(rounded[name], ours[name]))
+                errors.append(self._errors(name, rounded[name], ours))
         for choice, scores in self._rounded_scores.items():
             name = str(choice.scores.name)
             if rounded[name].shape == ours[name].shape:

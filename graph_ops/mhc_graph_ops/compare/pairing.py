@@ -12,6 +12,7 @@ from mhc_graph_ops.compare.replay import Observation
 from mhc_graph_ops.compare.sites import STREAMS, Role, Site, counterparts, find_sites, source_of
 from mhc_graph_ops.compare.subjects import Arrays, Subject
 from mhc_graph_ops.io.tensor_files import is_float
+from mhc_graph_ops.ops import schema
 
 __all__ = ["Pairing"]
 
@@ -76,6 +77,11 @@ class Pairing:
         for role in seen.theirs:
             if role[1] in STREAMS:
                 yield role[1], str(values[role].name), arrays[role]
+
+    def stream_outputs(self) -> list[str]:
+        """The reference's outputs that come straight from an MhcPost."""
+        outputs = self.reference.model.graph.outputs
+        return [str(value.name) for value in outputs if (node := value.producer()) and node.op_type == schema.POST.name]
 
     def chosen(self, ours: Arrays, theirs: Arrays) -> dict[Choice, np.ndarray]:
         """The other run's indices, for each of the reference's choices that has a counterpart of its own shape."""

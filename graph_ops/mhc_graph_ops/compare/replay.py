@@ -7,6 +7,7 @@ so this shows faults that are far smaller than a 16-bit output's rounding.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import ml_dtypes
@@ -24,6 +25,8 @@ __all__ = ["Observation", "changes", "own_differences"]
 
 _WEIGHTS = ("phi", "alpha", "bias")
 _TWO_ROUNDINGS = 2.0**-7
+# A gate's error is absolute, so what gates this small let through is known less well, for its size.
+_NEARLY_SHUT = 1e-2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +131,7 @@ def own_differences(seen: Observation) -> list[Difference]:
         if role in seen.wide_gates:
             differences += _judge_gate(summary, replayed[role], seen.theirs[role], seen)
         elif role[1] not in GATES:
-            errors = rule.length_errors(seen.theirs[role], replayed[role])
+            errors = _stream_errors(seen, role, replayed[role])
             differences.append(judged_by_tokens(summary, errors, _stream_tolerance(seen, role)))
     return differences
 
@@ -141,6 +144,14 @@ def _judge_gate(summary: Difference, exact: np.ndarray, theirs: np.ndarray, seen
         errors = rule.column_sum_errors(theirs.reshape(flat), exact.reshape(flat))
         differences.append(judged_by_tokens(summary, errors, rule.COLUMN_SUM_TOLERANCE))
     return differences
+
+
+def _stream_errors(seen: Observation, role: Role, exact: np.ndarray) -> np.ndarray:
+    x = seen.theirs[role[0], "x"]
+    tokens = (math.prod(x.shape[:-2]), math.prod(exact.shape[x.ndim - 2 :]))
+    streams = x.reshape(tokens[0], math.prod(x.shape[-2:])).astype(np.float64)
+    shortest = _NEARLY_SHUT * np.linalg.norm(streams, axis=1)
+    return rule.length_errors(seen.theirs[role].reshape(tokens), exact.reshape(tokens), shortest)
 
 
 def _stream_tolerance(seen: Observation, role: Role) -> float:

@@ -92,8 +92,10 @@ def token_errors(actual: np.ndarray, expected: np.ndarray, layer_input: np.ndarr
         values = _finite(expected_rows[block])
         return values if input_rows is None else np.abs(values - _finite(input_rows[block]))
 
+    # Below its smallest normal number, float16 has fewer and fewer digits.
+    smallest = float(np.finfo(np.float16).tiny) if np.float16 in (actual.dtype, expected.dtype) else _TINY
     errors = np.zeros(len(expected_rows))
-    for block, typical in zip(blocks, _typical_sizes(map(added, blocks)), strict=True):
+    for block, typical in zip(blocks, _typical_sizes(map(added, blocks), smallest), strict=True):
         sizes = np.abs(_finite(expected_rows[block]))
         scales = np.maximum(np.abs(added(block)), typical[:, None])
         if input_rows is not None:
@@ -107,9 +109,9 @@ def token_errors(actual: np.ndarray, expected: np.ndarray, layer_input: np.ndarr
     return errors.reshape(expected.shape[:-1])
 
 
-def length_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def length_errors(actual: np.ndarray, expected: np.ndarray, shortest: np.ndarray | float = 0) -> np.ndarray:
     """The first of `token_errors`' three alone, for a value that is one weighted sum of values known to agree."""
-    lengths = np.maximum(_norms(_finite(expected)), _TINY)
+    lengths = np.maximum(_norms(_finite(expected)), np.maximum(shortest, _TINY))
     return _norms(_distances(actual, expected)) / lengths
 
 
@@ -161,7 +163,7 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:
             yield slice(row, row + rows_at_once), slice(column, column + _VALUES_AT_ONCE)
 
 
-def _typical_sizes(blocks: Iterable[np.ndarray]) -> list[np.ndarray]:
+def _typical_sizes(blocks: Iterable[np.ndarray], smallest: float) -> list[np.ndarray]:
     """For each block, the size that three quarters of each row's values stay under, zeros and masks aside."""
     sizes = []
     counts = []
@@ -173,9 +175,9 @@ def _typical_sizes(blocks: Iterable[np.ndarray]) -> list[np.ndarray]:
         sizes.append(np.where(count > 0, ordered[np.arange(len(values)), ranks], 0))
         counts.append(count)
     known = np.concatenate([np.zeros(0), *(size[size > 0] for size in sizes)])
-    median = float(np.median(known)) if known.size else _TINY
+    median = float(np.median(known)) if known.size else 0.0
     return [
-        np.where(count < _FEWEST_TELLING_VALUES, np.maximum(size, median), size)
+        np.maximum(size, np.where(count < _FEWEST_TELLING_VALUES, max(median, smallest), smallest))
         for size, count in zip(sizes, counts, strict=True)
     ]
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+
+import numpy as np
 
 from mhc_graph_ops.compare import rule
 from mhc_graph_ops.compare.differences import Bounds, Difference, judged_by_bounds, judged_by_tokens, summarise
@@ -43,9 +46,7 @@ def compare_runs(pairing: Pairing, ours: Run, theirs: Run, bounds: Bounds | None
     differences = {name: summarise(name, ours.values[name], array) for name, array in values.items()}
     judgement = Judgement({}, {})
     if bounds is None:
-        comparable = {name: array for name, array in values.items() if array.shape == ours.values[name].shape}
-        leaving = {name for site in streams for port, name, _ in site if port == "y" and name in comparable}
-        evidence = Evidence(comparable, leaving, pairing.chosen(ours.values, theirs.values))
+        evidence = _evidence(pairing, ours.values, theirs.values, values, streams)
         judgement = judge(pairing.reference, ours.feeds, ours.values, evidence, precision)
         for name, found in judgement.values.items():
             differences[name] = judged_by_tokens(differences[name], found.errors, found.tolerances)
@@ -79,6 +80,21 @@ def compare_runs(pairing: Pairing, ours: Run, theirs: Run, bounds: Bounds | None
         sites=[site_errors(index, result) for index, result in enumerate(results)],
         divergence=divergence,
         site_tolerance=rule.usual_tolerance(precision) if results and bounds is None else None,
+    )
+
+
+def _evidence(
+    pairing: Pairing, ours: Arrays, theirs: Arrays, values: Arrays, streams: list[list[tuple[str, str, np.ndarray]]]
+) -> Evidence:
+    comparable = {name: array for name, array in values.items() if array.shape == ours[name].shape}
+    seen = [(port, name, array) for site in streams for port, name, array in site if name in comparable]
+    shapes = {name: array.shape for port, name, array in seen if port in ("x", "y")}
+    shapes |= {name: ours[name].shape for name in pairing.stream_outputs()}
+    return Evidence(
+        comparable,
+        streams={name for port, name, _ in seen if port == "y"},
+        choices=pairing.chosen(ours, theirs),
+        token_widths={name: math.prod(shape[-2:]) for name, shape in shapes.items()},
     )
 
 
