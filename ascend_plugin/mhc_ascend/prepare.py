@@ -11,7 +11,7 @@ from onnx_ir.passes import common
 from mhc_ascend.chips.names import Chip, find_chip
 from mhc_ascend.chips.standard_operators import count_without_plugin
 from mhc_ascend.passes.ai_core import count_off_core, expand_experts_in_int32
-from mhc_ascend.passes.annotating import annotate_values
+from mhc_ascend.passes.annotating import annotate_and_fold_weights
 from mhc_ascend.passes.atc_file import drop_omitted_ports, name_nodes, spell_out_domains
 from mhc_ascend.passes.findings import CAST, LOWERED, NO_KERNEL, Findings, Verdict
 from mhc_ascend.passes.inputs import FixInputSizesPass, RenameInputsPass, tie_constant_outputs
@@ -26,13 +26,12 @@ from mhc_ascend.shapes.fixing import length_pass
 from mhc_ascend.shapes.planning import plan_shapes
 from mhc_ascend.shapes.settling import GivenShapes, SettledShapes
 from mhc_graph_ops.errors import MhcError
-from mhc_graph_ops.fusion import fold_weights
 from mhc_graph_ops.io import ModelSource, PathLike, model_files, refuse_overwriting, save
 from mhc_graph_ops.io.saving import require_writable
 from mhc_graph_ops.io.text_files import carry_text_folder
 from mhc_graph_ops.passes.experts import require_disk_for_experts
 from mhc_graph_ops.passes.functions import inline_functions
-from mhc_graph_ops.passes.running import GraphPass, run_passes
+from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
 
@@ -86,12 +85,6 @@ class Report:
     warnings: list[str]
 
 
-@GraphPass
-def _fold_weights(model: ir.Model) -> bool:
-    fold_weights(model)
-    return True
-
-
 def _adapting_passes(
     chip: Chip, options: Options, shapes: SettledShapes, findings: Findings
 ) -> list[ir.passes.PassBase]:
@@ -105,10 +98,9 @@ def _adapting_passes(
         common.RemoveInitializersFromInputsPass(),  # GE takes such an input for a constant
         common.RemoveUnusedNodesPass(),
         raise_old_opset,
-        _fold_weights,
-        annotate_values,
-        LowerNewOpsetPass(findings),
         UnrollLoopsPass(findings),
+        annotate_and_fold_weights,
+        LowerNewOpsetPass(findings),
         # Each node in a form that GE gets right. Lowering an mHC node adds standard ones, so it comes first.
         SettleMhcNodesPass(chip, options.cast_type, options.lower_unsupported, findings),
         RewriteStandardFormsPass(findings),

@@ -37,18 +37,17 @@ def test_a_model_is_taken_in_every_form_and_left_unchanged(tmp_path, form):
     np.testing.assert_array_equal(Session(tmp_path / "atc.onnx").run(None, feeds), Session(path).run(None, feeds))
 
 
-def test_the_file_is_parsed_once_and_the_copy_never(tmp_path, monkeypatch):
-    path = saved(chain_model(2, np.float16, width=128), tmp_path)
-    parsed = []
-    parse = onnx.serialization._ProtobufSerializer.deserialize_proto
-
-    def counting(self, data, proto):
-        parsed.append(data)
-        return parse(self, data, proto)
-
-    monkeypatch.setattr(onnx.serialization._ProtobufSerializer, "deserialize_proto", counting)
-    prepare(path, tmp_path / "atc.onnx", A2)
-    assert parsed == [path.read_bytes()]
+def test_a_file_is_cloned_only_for_shape_inference(tmp_path, monkeypatch):
+    model = chain_model(2, np.float16, width=128)
+    phi = model.graph.node[0].input[1]
+    model.graph.node[0].input[1] = "computed"
+    model.graph.node.insert(0, onnx.helper.make_node("Neg", [phi], ["computed"]))
+    path = saved(model, tmp_path)
+    clones = []
+    clone = ir.Model.clone
+    monkeypatch.setattr(ir.Model, "clone", lambda self: clones.append(self) or clone(self))
+    assert prepare(path, tmp_path / "atc.onnx", A2).passed
+    assert len(clones) == 1
 
 
 @pytest.mark.parametrize(

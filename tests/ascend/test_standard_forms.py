@@ -86,7 +86,7 @@ TAKEN = {
     "ScatterElements": lambda node: node.input[1] != "i",
     "Shape": lambda node: not attributes(node),
     "SoftmaxCrossEntropyLoss": lambda node: attributes(node)["ignore_index"] < 0,
-    "Split": lambda node: len(node.input) == 2,
+    "Split": lambda node: (len(node.input), len(node.output)) == (2, 2),
     "Transpose": lambda node: "perm" in attributes(node),
     "Expand": lambda node: node.input[1] != "s",
 }
@@ -253,6 +253,14 @@ def test_a_long_loop_is_refused_before_it_fills_the_memory():
     loop = BY_NAME["loop"]
     (obstacle,) = check(Case("", loop.outputs, loop.body, X, "int64 n = {1000000000}").model(), A2).obstacles
     assert f"{unrolling.MAX_NEW_NODES:,} nodes" in obstacle
+
+
+@pytest.mark.parametrize("name", ["pad", "split", "scan"])
+def test_a_node_that_does_not_fit_its_input_gets_one_error(name):
+    model = BY_NAME[name].model()
+    del model.graph.input[0].type.tensor_type.shape.dim[:]
+    with pytest.raises(MhcError, match=f"malformed node, the {model.graph.node[0].op_type} node"):
+        check(model, A2)
 
 
 def test_an_opset_before_11_is_refused():

@@ -112,6 +112,7 @@ CASES = [
     Case("expand by a shape", "float y", "s = Shape (z)  y = Expand (x, s)", {"x": normal(2, 1, 1), "z": normal(3, 4)}),
     Case("transpose", "float y", "y = Transpose (x)", CUBE),
     Case("split", "float y, float z", "y, z = Split <num_outputs = 2> (x)", X),
+    Case("split empty", "float y, float z", "y, e, z = Split (x, s)", X, "int64[3] s = {1, 0, 2}"),
     Case("shape", "float y", "s = Shape <start = 1> (x)  c = Cast <to = 1> (s)  y = Mul (x, c)", X),
     Case("constant", "float y", "c = Constant <value_float = 0.5> ()  y = Mul (x, c)", X),
     Case("fill", "bool y", "s = Shape (x)  f = ConstantOfShape <value = bool[1] {1}> (s)  y = Not (f)", X),

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Final, Literal, TypeAlias
 
 import onnx_ir as ir
 
 from mhc_ascend.chips.kernel_check import Problem
+from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.ops.nodes import label
 
-__all__ = ["CAST", "KERNEL", "LOWERED", "NO_KERNEL", "Findings", "Outcome", "Verdict"]
+__all__ = ["CAST", "KERNEL", "LOWERED", "NO_KERNEL", "Findings", "Outcome", "Verdict", "reading"]
 
 Outcome: TypeAlias = Literal["kernel", "kernel, with casts", "lowered", "no kernel"]
 
@@ -50,3 +53,13 @@ class Findings:
             more = f" and {len(others)} more" if others else ""
             obstacles.append(f"ATC cannot take {first}{more}: {reason}")
         return obstacles
+
+
+@contextlib.contextmanager
+def reading(node: ir.Node) -> Iterator[None]:
+    """Blames `node` for an axis or a count that is out of range. Loading checks each node only by itself."""
+    where = label(node)
+    try:
+        yield
+    except (IndexError, ValueError) as error:
+        raise MhcError(f"The model has a malformed node, {where}: {first_line(error)}. Export it again.") from error

@@ -12,6 +12,7 @@ from onnx_ir.passes.common import InlinePass
 
 from mhc_ascend.passes.annotating import annotate
 from mhc_ascend.passes.findings import Findings
+from mhc_graph_ops.analysis import Shapes
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_nodes
@@ -41,7 +42,7 @@ class LowerNewOpsetPass(ir.passes.InPlacePass):
         if opset <= ATC_OPSET:
             return ir.passes.PassResult(model, modified=False)
         while _expand_new_operators(model, opset):
-            annotate(model)
+            annotate(model, Shapes(model))
         nodes = [node for node in all_nodes(model) if node.domain == ""]
         reasons = {node: reason for node in nodes if (reason := _obstacle(node, opset))}
         for node, reason in reasons.items():

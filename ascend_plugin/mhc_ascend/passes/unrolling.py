@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
-from mhc_ascend.passes.annotating import annotate
-from mhc_ascend.passes.findings import Findings
+from mhc_ascend.passes.findings import Findings, reading
 from mhc_graph_ops.analysis import Constants, Shapes
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
@@ -26,33 +25,37 @@ _TOO_LARGE = f"GE has no loops, and unrolling would add over {MAX_NEW_NODES:,} n
 
 
 class UnrollLoopsPass(ir.passes.InPlacePass):
-    """Leaves the model annotated. An inner loop is unrolled after the outer one, whose step may settle its count."""
+    """An inner loop is unrolled after the outer one, whose step may settle its count."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
+        self._room = MAX_NEW_NODES
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         if not _outermost_loops(model.graph):
             return ir.passes.PassResult(model, modified=False)
         LiftSubgraphInitializersToMainGraphPass()(model)  # so that the steps share their weights
         names = Names(model)
-        refused: set[ir.Node] = set()
-        room = MAX_NEW_NODES
-        while True:
-            shapes = annotate(model)
+        tried: set[ir.Node] = set()
+        while loops := [node for node in _outermost_loops(model.graph) if node not in tried]:
+            tried.update(loops)
+            shapes = Shapes(model)
             constants = Constants(model, shapes)
-            loops = [node for node in _outermost_loops(model.graph) if node not in refused]
-            if not loops:
-                return ir.passes.PassResult(model, modified=True)
             for node in loops:
-                steps = _scan_length(node, shapes) if node.op_type == "Scan" else _trip_count(node, constants)
-                size = steps * (len(list(_body(node).all_nodes())) + 2 * (len(node.inputs) + len(node.outputs)))
-                if steps < 1 or size > room:
-                    self._findings.refuse(node, _NO_FIXED_COUNT if steps < 1 else _TOO_LARGE)
-                    refused.add(node)
-                    continue
-                room -= size
-                _unroll(node, steps, names)
+                with reading(node):
+                    steps = _scan_length(node, shapes) if node.op_type == "Scan" else _trip_count(node, constants)
+                    self._unroll_or_refuse(node, steps, names)
+        return ir.passes.PassResult(model, modified=True)
+
+    def _unroll_or_refuse(self, node: ir.Node, steps: int, names: Names) -> None:
+        nodes_of_a_step = len(list(_body(node).all_nodes())) + 2 * (len(node.inputs) + len(node.outputs))
+        if steps < 1:
+            self._findings.refuse(node, _NO_FIXED_COUNT)
+        elif steps * nodes_of_a_step > self._room:
+            self._findings.refuse(node, _TOO_LARGE)
+        else:
+            self._room -= steps * nodes_of_a_step
+            _unroll(node, steps, names)
 
 
 def _outermost_loops(graph: ir.Graph) -> list[ir.Node]:

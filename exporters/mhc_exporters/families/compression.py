@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_exporters.families.indexing import last_columns, steps, take_rows
+from mhc_exporters.families.indexing import last_columns, steps, take_rows, whole_groups
 from mhc_graph_ops.errors import MhcError
 
 __all__ = ["prepare_compression_groups", "select_compression_indices", "select_indexer_tokens", "select_topk_indices"]
@@ -19,7 +19,7 @@ def _last_counts(attention_mask: Tensor, length: int) -> Tensor:
     """The count before the `length` new tokens, and after each."""
     if attention_mask.dim() != 2:
         raise MhcError("Packed sequences (cu_seq_lens_q) cannot be exported. Pass a padded batch and its mask.")
-    return last_columns(attention_mask, length + 1)
+    return last_columns(attention_mask, length + 1).long()
 
 
 def _positions(counts: Tensor, ranks: Tensor) -> Tensor:
@@ -45,13 +45,14 @@ def prepare_compression_groups(
     span = (1 + overlap_groups) * group_size
     counts = _last_counts(attention_mask, length)
     seen = counts[:, :1]
-    past_groups = seen // group_size
+    past_groups = whole_groups(seen, group_size)
     if tail is None:
         tail = states.new_zeros(batch, span, width)
 
     # A group's slots are numbered from the start of `tail`. The last group asked for is the next tail.
     candidates = (length + group_size - 1) // group_size
-    groups = torch.cat([steps(candidates, states).expand(batch, -1), counts[:, -1:] // group_size - past_groups], 1)
+    next_tail = whole_groups(counts[:, -1:], group_size) - past_groups
+    groups = torch.cat([steps(candidates, states).expand(batch, -1), next_tail], 1)
     slots = (groups[:, :, None] * group_size + steps(span, states)).flatten(1)
     new_ranks = slots + ((past_groups - overlap_groups) * group_size - seen)
     sources = torch.where(new_ranks < 0, slots, _positions(counts - seen, new_ranks) + (span + 1))
@@ -72,14 +73,14 @@ def select_compression_indices(
     """glm5_next's: the positions of the tokens in each query's best complete groups, and in its unfinished one."""
     counts = _last_counts(attention_mask, scores.shape[1])[:, :, None]
     visible = torch.where(counts[:, 1:] > counts[:, :-1], counts[:, 1:], 0)
-    complete = visible // group_size
+    complete = whole_groups(visible, group_size)
     scores = scores.masked_fill(steps(scores.shape[-1], scores) >= complete, -torch.inf)
     groups = select_topk_indices(scores, budget // group_size)
     ranks = (groups[..., None] * group_size + steps(group_size, scores)).flatten(2)
     if include_tail and group_size > 1:
         unfinished = complete * group_size + steps(group_size - 1, scores)
         ranks = torch.cat([ranks, torch.where(unfinished < visible, unfinished, -1)], -1)
-    return _positions(attention_mask, ranks.flatten(1)).reshape_as(ranks)
+    return _positions(attention_mask.long(), ranks.flatten(1)).reshape_as(ranks)
 
 
 def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) -> Tensor:

@@ -23,10 +23,10 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     size = (choices + count - 1) // count
     blocks = _smaller(choices, 2 * count)
 
-    queue_lengths = (chosen[:, None] == steps(count, chosen)).long().cumsum(0)
+    queue_lengths = (chosen[:, None] == steps(count, chosen)).cumsum(0, dtype=torch.int32).long()
     place_in_queue = queue_lengths.gather(1, chosen[:, None])[:, 0] - 1
     blocks_used = torch.div(queue_lengths[-1] + (size - 1), size, rounding_mode="trunc")
-    ends = blocks_used.cumsum(0)
+    ends = blocks_used.cumsum(0, dtype=torch.int32).long()
     slots = (ends - blocks_used).index_select(0, chosen) * size + place_in_queue
     # Spare blocks go to the last expert and spare slots to the first token. Nothing reads their results.
     owners = (steps(blocks, chosen)[:, None] >= ends[:-1]).long().sum(1)

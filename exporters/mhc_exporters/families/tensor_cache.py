@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_exporters.families.indexing import steps, take_rows
+from mhc_exporters.families.indexing import steps, take_rows, whole_groups
 
 __all__ = ["TensorCache"]
 
@@ -54,7 +54,7 @@ class TensorCache:
         past = self.past.get(f"{name}_key")
         if past is not None:
             seen = attention_mask.index_select(1, steps(1, states) + (attention_mask.shape[1] - query_length - 1))
-            kept = seen // group_size
+            kept = whole_groups(seen, group_size)
             entries = steps((self._total_length + group_size - 1) // group_size, states)[None]
             pool = torch.cat([past, states], 1)
             sources = torch.where(entries < kept, entries, entries - kept + past.shape[1])

@@ -96,6 +96,8 @@ def norm_by_reduce_sum(node: ir.Node, build: Builder) -> None:
     needs_float = dtype.bitwidth == 16 or (node.op_type == "ReduceL2" and dtype.is_integer())
     x, *axes = node.inputs
     assert x is not None
+    if not any(axes) and x.shape and not node.attributes.get_int("noop_with_empty_axes"):
+        axes = [build.integers(*range(len(x.shape)))]  # the plugin would write an empty tensor
     working_type = _FLOAT if needs_float else dtype
     x = build.cast(x, working_type)
     terms = build.add("Abs", x) if node.op_type == "ReduceL1" else build.add("Mul", x, x)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from mhc_ascend.passes.findings import Findings
+from mhc_ascend.passes.findings import Findings, reading
 from mhc_ascend.passes.standard_forms.ports import TypeRule, is_defined, ports_of
 from mhc_ascend.passes.standard_forms.table import INT32_RESULTS, MISSING_TYPES
 from mhc_graph_ops.graph.traversal import subgraphs
@@ -37,7 +37,8 @@ class CheckGeTypesPass(ir.passes.InPlacePass):
             for branch in subgraphs(node):
                 self._follow(branch)
             if is_defined(node):
-                self._visit(node)
+                with reading(node):
+                    self._visit(node)
         # A branch's results must keep their declared types too, or an If could give either of two.
         for output in graph.outputs:
             found = self._type(output)

@@ -6,7 +6,7 @@ import collections
 
 import onnx_ir as ir
 
-from mhc_ascend.passes.findings import Findings
+from mhc_ascend.passes.findings import Findings, reading
 from mhc_ascend.passes.standard_forms.operands import NotKnownError
 from mhc_ascend.passes.standard_forms.table import MISHANDLED_FORMS, Form
 from mhc_graph_ops.graph.builder import Builder
@@ -31,8 +31,9 @@ class RewriteStandardFormsPass(ir.passes.InPlacePass):
         modified = False
         for node in [node for node in all_nodes(model) if node.domain == ""]:
             for form in self._forms[node.op_type]:
-                if node.graph is not None and form.matches(node):
-                    modified |= self._apply(form, node, names)
+                with reading(node):
+                    if node.graph is not None and form.matches(node):
+                        modified |= self._apply(form, node, names)
         return ir.passes.PassResult(model, modified)
 
     def _apply(self, form: Form, node: ir.Node, names: Names) -> bool:

@@ -8,12 +8,14 @@ import onnx_ir as ir
 from mhc_ascend.passes.standard_forms.operands import (
     END,
     add_sizes,
+    contents,
     known_contents,
     known_rank,
     rank,
     set_operand,
 )
 from mhc_graph_ops.graph.builder import Builder
+from mhc_graph_ops.graph.editing import is_used
 
 
 def as_identity(node: ir.Node, build: Builder) -> None:
@@ -37,6 +39,27 @@ def give_split_sizes(node: ir.Node, build: Builder) -> None:
         last = build.add("Sub", total, build.add("Mul", full, build.integers(parts - 1)))
         sizes = build.add("Concat", *[full] * (parts - 1), last, axis=0)
     set_operand(node, 1, sizes)
+
+
+def needless_parts(node: ir.Node) -> list[ir.Value]:
+    """The outputs of a Split that are empty, and that nothing reads."""
+    sizes = contents(node, 1)
+    if sizes is None or not sizes.any():
+        return []
+    return [part for part, size in zip(node.outputs, sizes, strict=True) if size == 0 and not is_used(part)]
+
+
+def drop_needless_parts(node: ir.Node, build: Builder) -> None:
+    needless = needless_parts(node)
+    kept = {
+        part: size for part, size in zip(node.outputs, known_contents(node, 1), strict=True) if part not in needless
+    }
+    inputs = [node.inputs[0], build.integers(*kept.values())]
+    split = build.insert(ir.node("Split", inputs, node.attributes, num_outputs=len(kept), name=node.name))
+    results = dict(zip(kept, split.outputs, strict=True))
+    for part in needless:
+        part.name = ""
+    build.replace_anchor([results.get(part, part) for part in node.outputs])
 
 
 def slice_after_shape(node: ir.Node, build: Builder) -> None:
@@ -79,7 +102,7 @@ def lengthen_expand_shape(node: ir.Node, build: Builder) -> None:
 def pad_every_axis(node: ir.Node, build: Builder) -> None:
     """At rank 3, the pads [a,b] of axis 1 become [0,a,0,0,b,0]."""
     source_rank = known_rank(node, 0)
-    axes = known_contents(node, 3).reshape(-1) % source_rank
+    axes = known_contents(node, 3).reshape(-1)
     places = np.full((2, source_rank), 2 * len(axes), np.int64)  # of each new pad in the old ones, followed by a zero
     places[:, axes] = np.arange(2 * len(axes)).reshape(2, -1)
     with_zero = build.add("Concat", node.inputs[1], build.integers(0), axis=0)

@@ -168,6 +168,12 @@ MISHANDLED_FORMS = (
     Form("Unique", "gives zeros for the indices", _uses_output(1)),
     # Shapes
     Form("Split", "crashes on num_outputs", _has("num_outputs"), shaping.give_split_sizes),
+    Form(
+        "Split",
+        "forbids a size of 0, by ATC's manual",
+        lambda node: bool(shaping.needless_parts(node)),
+        shaping.drop_needless_parts,
+    ),
     Form("Shape", "ignores start and end", _has("start", "end"), shaping.slice_after_shape),
     Form("Transpose", "needs perm", lambda node: not node.attributes.get_ints("perm"), shaping.give_permutation),
     Form(
@@ -195,7 +201,7 @@ MISHANDLED_FORMS = (
     Form(
         "Pow",
         "gives the wider of the two types, not the base's",
-        lambda node: type_of_operand(node, 0) != type_of_operand(node, 1),
+        lambda node: len({type_of_operand(node, 0), type_of_operand(node, 1)} - {None}) == 2,
         arithmetic.power_in_one_type,
     ),
     Form("Sum Mean", "neither broadcasts nor takes bfloat16", _always, arithmetic.add_in_pairs),
