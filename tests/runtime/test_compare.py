@@ -76,6 +76,7 @@ def test_a_changed_attribute_is_named():
     report = compare(chain_model(4), other)
     assert (report.passed, blame(report)) == (False, (2, "site"))
     assert "its num_iters differs" in report.divergence.explanation
+    assert "out of tolerance" in report.outputs[0].problem
 
 
 def test_weights_that_were_rounded_on_loading_are_no_change():

@@ -54,6 +54,7 @@ class Judgement:
     values: dict[str, TokenErrors]
     choices: dict[Choice, TokenErrors]
     near_ties: int = 0  # choices that differ between two runs that agree
+    drift: dict[str, TokenErrors] = dataclasses.field(default_factory=dict)  # `values`, before anything was taken over
 
     @property
     def passed(self) -> bool:
@@ -83,11 +84,14 @@ class _Judge:
         judgement = self._against(ours)
         if judgement.passed or not self._reference.has_graph:
             return judgement
+        drift = judgement.values
         self._follow(ours)
         judgement = self._against(ours)
         if not judgement.passed and self._may_be_rounding(judgement):
             judgement = self._with_rounding(ours)
-        return judgement if judgement.passed else self._with_unseen_ties(ours, judgement)
+        if not judgement.passed:
+            judgement = self._with_unseen_ties(ours, judgement)
+        return dataclasses.replace(judgement, drift=drift)
 
     def _against(self, ours: Arrays) -> Judgement:
         usual = rule.usual_tolerance(self._dtype)

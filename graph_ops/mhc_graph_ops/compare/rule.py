@@ -125,8 +125,8 @@ def column_sum_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
     So the mean of those sums shows an hc_eps of 1e-5 in place of 1e-6, which moves no gate by its tolerance.
     """
-    sums = [np.sum(gates, -1, np.float64) for gates in (actual, expected)]
-    return _distances(*sums) / np.sqrt(expected.shape[-1])
+    sums = np.array([gates.sum(-1, np.float64) for gates in (actual, expected)])
+    return _distances(sums[0], sums[1]) / np.sqrt(expected.shape[-1])
 
 
 def choice_errors(chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -43,7 +43,8 @@ def compare_runs(pairing: Pairing, ours: Run, theirs: Run, bounds: Bounds | None
     values = {name: array.reshape(ours.values[name].shape) for site in streams for _, name, array in site} | outputs
     faint = _probe(pairing, ours, theirs, observations) if probe and bounds is None else [[] for _ in observations]
 
-    differences = {name: summarise(name, ours.values[name], array) for name, array in values.items()}
+    summaries = {name: summarise(name, ours.values[name], array) for name, array in values.items()}
+    differences = dict(summaries)
     judgement = Judgement({}, {})
     if bounds is None:
         evidence = _evidence(pairing, ours.values, theirs.values, values, streams)
@@ -66,6 +67,11 @@ def compare_runs(pairing: Pairing, ours: Run, theirs: Run, bounds: Bounds | None
         for index, seen in enumerate(observations)
     ]
     divergence = first_divergence(results)
+    if divergence or wrong_choices:  # an output that only inherited the fault must not be shown as agreeing
+        for name in set(outputs).intersection(judgement.drift):
+            differences[name] = judged_by_tokens(
+                summaries[name], judgement.drift[name].errors, judgement.drift[name].tolerances
+            )
     judged = [differences[name] for name in outputs]
     outputs_agree = any(output.compared for output in judged) and not any(output.problem for output in judged)
     inside_agrees = bounds is not None or not (divergence or wrong_choices)
