@@ -50,7 +50,8 @@ def test_unmodified_models_are_fused_and_right_at_other_shapes(tmp_path, case):
     assert snapshot(model) == before
     counts, expected = op_counts(path), [count * len(model.layers) for count in SITES_PER_LAYER[name]]
     assert [counts["MhcPreSinkhorn"], counts["MhcPost"]] == expected
-    assert [finding.verdict for finding in findings] == ["fused"] * sum(expected)
+    assert counts["MhcPre"] == (2 * len(model.layers) if name == "hy_v4" else 0)
+    assert [finding.verdict for finding in findings] == ["fused"] * (sum(expected) + counts["MhcPre"])
     for node in (node for node in mhc_nodes(load(path)) if node.op_type == "MhcPreSinkhorn"):
         assert np.float32(attributes_of(node)["norm_eps"]) == np.float32(1e-20)
     for shape in [(1, 1), (3, 8), (2, 70)]:

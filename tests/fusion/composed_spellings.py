@@ -28,11 +28,14 @@ CHOICES = {
 
 
 class Composed(nn.Module):
-    """Takes and gives [B,S,N,D]. `depth` blocks share the choices but not the weights."""
+    """Takes and gives [B,S,N,D]. `depth` blocks share the choices but not the weights.
 
-    def __init__(self, depth=1, seed=0, **choices):
+    `limit` clamps the mixing logits, after which only the rest of each block is ours.
+    """
+
+    def __init__(self, depth=1, seed=0, limit=None, **choices):
         super().__init__()
-        self.choices = {name: options[0] for name, options in CHOICES.items()} | choices
+        self.choices = {name: options[0] for name, options in CHOICES.items()} | choices | {"limit": limit}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             self.blocks = nn.ModuleList(_Block(**self.choices) for _ in range(depth))
@@ -76,6 +79,7 @@ class _Block(nn.Module):
         n, wide = self.n, x.float()
         read, write, mixing = self.logits(wide.flatten(-2))
         mixing = mixing.reshape(*mixing.shape[:-1], n, n)
+        mixing = mixing.clamp(-self.limit, self.limit) if self.limit else mixing
         h_in = self.read_streams(self.gate(read) + self.hc_eps, wide).to(x.dtype)
         h_out = self.layer(h_in).tanh().float()
         return self.write_streams(wide, self.balance(mixing), h_out, self.gain * self.gate(write)).to(x.dtype)

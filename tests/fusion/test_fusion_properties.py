@@ -37,12 +37,12 @@ SWAPS = {
 }
 
 
-def random_spelling(seed):
+def random_spelling(seed, limit=None):
     rng = random.Random(seed)
     choices = {name: rng.choice(options) for name, options in CHOICES.items()}
     depth, tokens = rng.choice([1, 1, 2]), rng.choice([None, None, (1, 1), (4, 4), (2, 3)])
     x = torch.zeros(*tokens or (2, 3), choices["n"], choices["d"])
-    model = export_legacy(Composed(depth, seed, **choices), x, () if tokens else (0, 1))
+    model = export_legacy(Composed(depth, seed, limit, **choices), x, () if tokens else (0, 1))
     return model, depth, normal(*tokens or (4, 4), *x.shape[2:], seed=seed)
 
 
@@ -95,9 +95,20 @@ def test_exact_spellings_fuse_and_leave_nothing_behind(seed):
         assert_same_function(model, result, {"x": x * np.float32(scale)})
 
 
-@pytest.mark.parametrize("seed", range(100, 105))
-def test_mutations_keep_their_own_meaning(seed):
-    model, _, x = random_spelling(seed)
+@pytest.mark.parametrize("seed", range(50, 58))
+def test_any_spelling_with_clamped_mixing_logits_gets_mhc_pre(seed):
+    model, depth, x = random_spelling(seed, limit=1.5)
+    result, _ = fused(model)
+    counts = operator_counts(result)
+    assert (counts["MhcPre"], counts["MhcPost"], counts["Clip"]) == (depth, depth, depth)
+    assert not {"Einsum", "Pow", "ReduceL2", "ReduceMean", "Sigmoid", "Sqrt"} & set(counts)
+    for scale in (1, 1e-3, 1e3):
+        assert_same_function(model, result, {"x": x * np.float32(scale)})
+
+
+@pytest.mark.parametrize(("seed", "limit"), [*((seed, None) for seed in range(100, 105)), (105, 1.5), (106, 1.5)])
+def test_mutations_keep_their_own_meaning(seed, limit):
+    model, _, x = random_spelling(seed, limit)
     rng = random.Random(seed)
     mutants = (mutate(model, rng) for _ in range(200))
     usable = (mutant for mutant in mutants if is_well_behaved(mutant, x))

@@ -6,7 +6,16 @@ import torch
 
 from mhc_onnx import Session
 from support import spellings
-from support.fusing import assert_same_function, export_legacy, fused, normal, reasons, run_plain, site_counts
+from support.fusing import (
+    assert_same_function,
+    export_legacy,
+    fused,
+    normal,
+    operator_counts,
+    reasons,
+    run_plain,
+    site_counts,
+)
 from support.spellings import EPS, Block, balance
 
 X = normal(2, 3, spellings.N, spellings.D)
@@ -77,16 +86,22 @@ LOOK_ALIKES = {
 }
 
 
+HEAVY_PART_DIFFERS = {"clamped read logits", "clamped write logits", "epsilon outside the root", "no norm"}
+HEAVY_PART_DIFFERS |= {"a norm per stream", "a norm over tokens"}
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_pre_is_left_with_its_reason_and_post_still_fuses(name):
+def test_pre_sinkhorn_is_left_with_its_reason_and_the_rest_still_fuses(name):
     methods, node, reason = LOOK_ALIKES[name]
     model = exported(**methods)
     result, findings = fused(model)
     assert site_counts(result) == (0, 1)
+    assert operator_counts(result)["MhcPre"] == (name not in HEAVY_PART_DIFFERS)
     (left,) = (finding for finding in findings if finding.verdict == "left")
     assert node in left.node
     assert reason in left.reason
-    assert_same_function(model, result, {"x": X})
+    for scale in (1, 1e-5, 1e4):
+        assert_same_function(model, result, {"x": X * np.float32(scale)})
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mhc_graph_ops.fusion import driver, fuse_model
+from mhc_graph_ops.fusion import fuse_model, fusing_post, fusing_pre
 from mhc_graph_ops.fusion.rewrite import arranging, check
 from mhc_graph_ops.fusion.symbolic import operations
 from mhc_graph_ops.fusion.symbolic.algebra import Poly
@@ -18,19 +18,20 @@ def refusal(proto, op_type):
     (finding,) = (finding for finding in fuse_model(model) if finding.op_type == op_type)
     assert finding.verdict == "left"
     kept = {value.name for node in model.graph for value in node.outputs}
-    assert kept >= ({"written", "mixed"} if op_type == "MhcPost" else {"projected", "read", "rows", "weighted"})
+    assert kept >= ({"written", "mixed"} if op_type == "MhcPost" else {"rows", "first", "second"})
     return finding.reason
 
 
 def corrupt(monkeypatch, matcher, change):
-    original = getattr(driver, matcher)
+    module = fusing_post if matcher == "match_post" else fusing_pre
+    original = getattr(module, matcher)
 
     def faulty(*arguments, **options):
         match = original(*arguments, **options)
         change(match)
         return match
 
-    monkeypatch.setattr(driver, matcher, faulty)
+    monkeypatch.setattr(module, matcher, faulty)
 
 
 def with_attribute(name, value):
@@ -60,6 +61,14 @@ PRE_FAULTS = {
 def test_a_misread_weight_or_attribute_is_refused(name, monkeypatch):
     corrupt(monkeypatch, "match_pre_sinkhorn", PRE_FAULTS[name])
     assert "differs from the fused node" in refusal(written_site(), "MhcPreSinkhorn")
+
+
+@pytest.mark.parametrize("name", [name for name in PRE_FAULTS if name != "one more iteration"])
+def test_a_misread_mhc_pre_is_refused(name, monkeypatch):
+    corrupt(monkeypatch, "match_pre", lambda found: PRE_FAULTS[name](found.match))
+    model = load(written_site({"rows": "Softsign (square)"}))
+    assert "differs from the fused node" in " ".join(finding.reason for finding in fuse_model(model))
+    assert "MhcPre" not in {node.op_type for node in model.graph}
 
 
 @pytest.mark.parametrize("misread", [0, 1e-19])

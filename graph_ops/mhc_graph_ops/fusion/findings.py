@@ -8,7 +8,9 @@ from typing import Literal
 
 import onnx_ir as ir
 
-__all__ = ["Finding", "NoMatchError", "Reached", "name_of"]
+from mhc_graph_ops.fusion.marks import original_of
+
+__all__ = ["Finding", "NoMatchError", "Reached", "left_alone", "name_of"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,5 +58,16 @@ class NoMatchError(Exception):
         return f"{subject} {self.reason}."
 
 
+def left_alone(op_type: str, refusal: NoMatchError, place: ir.Node, function: ir.Function | None) -> Finding:
+    """`place` is any node of the site, to name if the refusal blames none. `function` is the one that holds it."""
+    reason = refusal.sentence
+    if function is not None:
+        reason += f" It is in the local function '{function.name}'"
+        reason += "; `inline_functions=True` shows it its weights and shapes."
+    return Finding(op_type, "left", name_of(refusal.node or place), reason)
+
+
 def name_of(node: ir.Node) -> str:
+    """A stand-in goes by the name of its original, which the user can find in the file."""
+    node = original_of(node) or node
     return node.name or f"{node.op_type} -> {node.outputs[0].name}"

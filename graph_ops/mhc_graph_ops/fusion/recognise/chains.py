@@ -16,7 +16,7 @@ from mhc_graph_ops.ops import schema
 
 __all__ = ["Chain", "find_chains", "is_exponential"]
 
-_EXPONENTIALS = {"Exp", "LogSoftmax", "ReduceLogSumExp", "Softmax"}
+_EXPONENTIALS = {"Exp", "LogSoftmax", "QLinearSoftmax", "ReduceLogSumExp", "Softmax"}
 _LOGARITHMS = {"Log", "LogSoftmax", "ReduceLogSum", "ReduceLogSumExp"}
 _NORMALISERS = _LOGARITHMS | {"Div", "Reciprocal", "Softmax", "Pow"}
 _PRODUCTS = CONTRACTIONS | {"Mul"}
@@ -66,7 +66,7 @@ def is_exponential(node: ir.Node, facts: Facts) -> bool:
 def find_chains(graph: ir.Graph, facts: Facts) -> list[Chain]:
     owners: dict[ir.Value, Chain] = {}
     logarithmic: set[ir.Value] = set()
-    for node in graph:
+    for node in facts.nodes(graph):
         if node.domain == schema.DOMAIN:
             if "num_iters" in schema.OPERATORS[node.op_type].defaults:
                 owners[node.outputs[2]] = Chain(node, {node.outputs[2]: _PASSES_THAT_PROVE_A_SITE})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.streams import Reading
 from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, FEATURE, GATED, Atom, GivenRow, GivenScalar, Poly, Sigmoid
@@ -42,8 +44,11 @@ class _Read(NamedTuple):
         return scales.pop() if len(scales) == 1 else 0
 
 
-def find_gates(reading: Reading, hc_eps: float) -> ReadAndWrite:
-    """The read gates are those in h_in, and the write gates are the other sigmoids that leave the trace."""
+def find_gates(reading: Reading, hc_eps: float | None) -> ReadAndWrite:
+    """The read gates are those in h_in, and the write gates are the other sigmoids that leave the trace.
+
+    `hc_eps` is Sinkhorn's epsilon, if that is known. It only helps to choose between several reads.
+    """
     trace = reading.trace
     n = reading.n
     leaving = list(_leaving_cells(trace))
@@ -60,8 +65,8 @@ def find_gates(reading: Reading, hc_eps: float) -> ReadAndWrite:
         read = fitting[:n] if len(fitting) >= n and both_gates_leave else []
     taken = set(map(sigmoid_in, read))
     write = [gate for gate in sigmoids if sigmoid_in(gate) not in taken][:n]
-    if len(write) < n and (write or any(map(_has_logit, leaving))):
-        raise _missing(trace, f"has {len(write)} write gates of the form 2 * sigmoid, where it needs {n}")
+    if len(write) < n and (write or any(map(_has_logit, leaving)) or _softmax_of_gates(reading)):
+        raise _missing(reading, f"has {len(write)} write gates of the form 2 * sigmoid, where it needs {n}")
     return ReadAndWrite(found.h_in, found.scale or 1, premix, read, write)
 
 
@@ -96,13 +101,15 @@ def _in_traced_order(gates: list[Poly], trace: Trace) -> list[Poly]:
     return [by_sigmoid[atom] for atom in dict.fromkeys([*traced, *by_sigmoid]) if atom in by_sigmoid]
 
 
-def _find_read(reading: Reading, leaving: list[Poly], hc_eps: float, *, both_gates_leave: bool) -> _Read:
+def _find_read(reading: Reading, leaving: list[Poly], hc_eps: float | None, *, both_gates_leave: bool) -> _Read:
     tensors = reading.trace.tensors.values()
     streams = reading.streams
     gated = _reads([tensor.first for tensor in tensors if tensor.first.traits == FEATURE | GATED], streams)
     # 1. The site's own gates. In `(gate * x).sum() + eps * x.sum()`, the first sum is only on the way to h_in.
     own = [read for read in gated if read.scale]
-    if own:
+    if own and hc_eps is None:
+        return max(own, key=lambda read: read.weights[0].offset > 0)
+    if own and hc_eps is not None:
         return min(own, key=lambda read: read.weights[0].offset != hc_eps * read.scale)
     # 2. Gates from an earlier sublayer.
     for read in gated:
@@ -114,7 +121,7 @@ def _find_read(reading: Reading, leaving: list[Poly], hc_eps: float, *, both_gat
         finished = [cell for cell in rows if len(cell.terms) == len(streams) or cell in leaving]
         for read in _reads(finished + rows if both_gates_leave else finished, streams):
             return read
-    raise _missing(reading.trace, "has no h_in that sums the streams weighted by sigmoid + epsilon")
+    raise _missing(reading, "has no h_in that sums the streams weighted by sigmoid + epsilon")
 
 
 def _reads(cells: list[Poly], streams: list[Atom]) -> list[_Read]:
@@ -134,13 +141,30 @@ def _weights(cell: Poly, streams: list[Atom]) -> list[Poly]:
     return list(weights.values())
 
 
-def _missing(trace: Trace, reason: str) -> NoMatchError:
-    """Blames an operator that stopped the trace at a logit or a read gate, if there is one."""
+def _softmax_of_gates(reading: Reading) -> ir.Node | None:
+    """A softmax of N logits, which makes read gates or write gates."""
+    for value, derivation in reading.trace.derivations.items():
+        node = value.producer()
+        if node is not None and node.op_type == "Softmax":
+            logits = reading.trace.tensors.get(derivation.operation.operands[0])
+            if logits is not None and logits.cells.size == reading.n and logits.first.is_logit():
+                return node
+    return None
+
+
+def _missing(reading: Reading, reason: str) -> NoMatchError:
+    """Blames the operator that stands where a gate's sigmoid should, if there is one."""
+    trace = reading.trace
+    softmax = _softmax_of_gates(reading)
+    if softmax is not None:
+        return NoMatchError("makes read or write gates, which are sigmoids in the fused nodes", softmax, Reached.GATES)
     for refusal in trace.refusals.values():
         node = refusal.node
         if node is None or node.domain or node.op_type in VIEWS:
             continue
-        cells = [trace.tensors[value].first for value in node.inputs if value in trace.tensors]
+        # The mixing logits are not at fault here, whatever becomes of them.
+        tensors = [trace.tensors[value] for value in node.inputs if value in trace.tensors]
+        cells = [tensor.first for tensor in tensors if tensor.cells.size != reading.n**2]
         if any(_has_logit(cell) or _is_gate(cell, Sigmoid, scale=1) for cell in cells):
             return NoMatchError(refusal.reason, node, Reached.GATES)
     return NoMatchError(reason, reached=Reached.GATES)

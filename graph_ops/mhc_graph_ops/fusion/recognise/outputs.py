@@ -23,15 +23,15 @@ class PreOutputs:
             self.add_cell(gate, h_pre)
 
     def add_atom(self, fingerprint: int, new: Poly) -> None:
-        """Any multiple of this atom is that multiple of `new`: 0.7 * sigmoid is 0.35 * h_post."""
+        """Wherever this atom stands alone, `new` takes its place: 0.7 * sigmoid + 1 is 0.35 * h_post + 1."""
         self._atoms[fingerprint] = new
 
     def add_cell(self, old: Poly, new: Poly) -> None:
         self._cells.append((old, new))
 
     def express(self, cell: Poly) -> Poly | None:
-        sole = None if cell.offset else cell.sole_atom()
+        sole = cell.sole_atom()
         if sole is not None and sole[0] in self._atoms:
             atom, coefficient = sole
-            return self._atoms[atom].scaled(coefficient)
+            return self._atoms[atom].scaled(coefficient) + Poly.number(cell.offset)
         return next((new for old, new in self._cells if old.terms == cell.terms), None)

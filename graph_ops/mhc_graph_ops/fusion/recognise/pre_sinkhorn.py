@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.chains import Chain
@@ -14,53 +15,22 @@ from mhc_graph_ops.fusion.recognise.match import Match, Signature, make_match
 from mhc_graph_ops.fusion.recognise.outputs import PreOutputs
 from mhc_graph_ops.fusion.recognise.projection import NEGLIGIBLE_EPSILON, read_norm, read_projection
 from mhc_graph_ops.fusion.recognise.sinkhorn import Sinkhorn, match_sinkhorn
-from mhc_graph_ops.fusion.recognise.streams import Reading, readings
-from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, Poly
+from mhc_graph_ops.fusion.recognise.streams import Reading, first_match, trace_to
+from mhc_graph_ops.fusion.symbolic.algebra import Poly
 from mhc_graph_ops.fusion.symbolic.facts import Facts
-from mhc_graph_ops.fusion.symbolic.tracing import Trace
 from mhc_graph_ops.ops import schema
 
 __all__ = ["match_pre_sinkhorn"]
-
-# A wrong guess at the streams gets through a few views before its first arithmetic refutes it.
-_VIEWS_OF_A_WRONG_GUESS = 4
 
 
 def match_pre_sinkhorn(chain: Chain, facts: Facts) -> Match:
     """Tries each reading of the streams. Raises the refusal of the one that got furthest."""
 
-    def distance(refusal: NoMatchError) -> tuple[Reached, tuple[int, ...]]:
-        is_foreign = refusal.reached is Reached.OPERATOR
-        return refusal.reached, facts.position(refusal.node or chain.origin) if is_foreign else ()
+    def match(reading: Reading, origin: ir.Node) -> Match:
+        trace_to(chain.results(), origin, reading.trace)
+        return _match(reading, match_sinkhorn(chain, reading.trace, reading.n))
 
-    furthest = NoMatchError(f"does not work on 2 to {schema.MAX_STREAMS} streams of a fixed width", chain.origin)
-    for reading in readings(chain.origin, facts):
-        try:
-            _trace_to_end(chain, reading.trace)
-            return _match(reading, match_sinkhorn(chain, reading.trace, reading.n))
-        except NoMatchError as refusal:
-            furthest = max(furthest, refusal, key=distance)
-            if refusal.reached is Reached.SINKHORN:  # which no other reading of the streams would change
-                break
-    raise furthest
-
-
-def _trace_to_end(chain: Chain, trace: Trace) -> None:
-    """Traces forwards, and raises what stood in the way if that does not reach the end of the chain."""
-    trace.push()
-    results = chain.results()
-    if any(value in trace.derivations for value in results):
-        return
-    obstacle = trace.obstacle(results[0]) if results else None
-    obstacle = obstacle or NoMatchError("takes logits that are not made from the streams alone", chain.origin)
-    if obstacle.reached is Reached.OPERATOR:
-        is_in_chain = trace.facts.position(obstacle.node or chain.origin) > trace.facts.position(chain.origin)
-        reached = Reached.SINKHORN if is_in_chain else Reached.OPERATOR
-    elif any(tensor.first.traits & AFFINE for tensor in trace.tensors.values()):
-        reached = Reached.LOGITS
-    else:
-        reached = Reached.STREAMS if len(trace.derivations) > _VIEWS_OF_A_WRONG_GUESS else Reached.NONE
-    raise NoMatchError(obstacle.reason, obstacle.node, reached)
+    return first_match(chain.origin, facts, match)
 
 
 def _match(reading: Reading, sinkhorn: Sinkhorn) -> Match:
@@ -68,7 +38,7 @@ def _match(reading: Reading, sinkhorn: Sinkhorn) -> Match:
     read_norm(sinkhorn.logits, reading)  # a fault in the norm would otherwise be blamed on the gates
     gates = find_gates(reading, sinkhorn.hc_eps)
     projection = read_projection([*gates.logits(reading.n), sinkhorn.logits], reading)
-    notes = [projection.approximation, _compare_epsilons(gates.read, sinkhorn.hc_eps)]
+    notes = [projection.approximation, sinkhorn.approximation, _compare_epsilons(gates.read, sinkhorn.hc_eps)]
 
     operator = schema.PRE_SINKHORN_PREMIX if gates.premix else schema.PRE_SINKHORN
     signature = Signature(operator, trace, x.flat(), x.axes)

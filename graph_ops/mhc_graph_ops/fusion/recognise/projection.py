@@ -7,7 +7,7 @@ of phi, c is alpha, and the constant is the bias.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.streams import Reading
 from mhc_graph_ops.fusion.symbolic.algebra import Atom, Dot, Poly, Power, SquareSum
 
-__all__ = ["NEGLIGIBLE_EPSILON", "Norm", "Projection", "read_norm", "read_projection"]
+__all__ = ["NEGLIGIBLE_EPSILON", "Norm", "Projection", "norms_in", "read_norm", "read_projection"]
 
 # Larger than this, a misplaced epsilon is a different model rather than a different habit.
 NEGLIGIBLE_EPSILON = 1e-4
@@ -38,6 +38,12 @@ class Norm(NamedTuple):
     approximation: str = ""
 
 
+class _Term(NamedTuple):
+    coefficient: float
+    dot: Dot
+    norm: Power
+
+
 def read_projection(groups: Sequence[Sequence[Poly]], reading: Reading) -> Projection:
     """`groups` are the read, write and mixing logits."""
     logits = [logit for group in groups for logit in group]
@@ -57,32 +63,45 @@ def read_projection(groups: Sequence[Sequence[Poly]], reading: Reading) -> Proje
 def read_norm(logits: Sequence[Poly], reading: Reading) -> Norm:
     """The one norm that all of `logits` are under."""
     streams = reading.streams
-    terms = [_dot_and_norm(atoms) for logit in logits for atoms, _ in logit.variable_terms()]
-    if any(dot.row not in streams for dot, _ in terms):
+    terms = [term for logit in logits for term in _terms(logit)]
+    if any(term.dot.row not in streams for term in terms):
         raise NoMatchError("projects something other than the streams", reached=Reached.PROJECTION)
-    norms = {norm for _, norm in terms}
+    norms = {term.norm for term in terms}
     if len(norms) != 1:
         reason = "has logits under more than one norm; the fused node normalises all of a token's streams together"
         raise NoMatchError(reason, reached=Reached.NORM)
     return _read_power(norms.pop(), reading)
 
 
+def norms_in(logit: Poly) -> set[Power | None]:
+    """The norm of each term of `logit`, and None for a term that is not a projection under one norm."""
+    pairs = [_dot_and_norm(atoms) for atoms, _ in logit.variable_terms()]
+    return {None if pair is None else pair[1] for pair in pairs}
+
+
 def _row_of_phi(logit: Poly, reading: Reading, *, with_coefficients: bool) -> np.ndarray:
     streams = reading.streams
     row = np.zeros((reading.n, int(reading.width)))
-    for atoms, coefficient in logit.variable_terms():
-        dot, _ = _dot_and_norm(atoms)
+    for coefficient, dot, _ in _terms(logit):
         factor = np.float64(coefficient if with_coefficients else 1)
         row[streams.index(dot.row)] += math.prod(dot.vectors, start=factor)
     return row.reshape(-1)
 
 
-def _dot_and_norm(atoms: tuple[Atom, ...]) -> tuple[Dot, Power]:
+def _terms(logit: Poly) -> Iterator[_Term]:
+    for atoms, coefficient in logit.variable_terms():
+        pair = _dot_and_norm(atoms)
+        if pair is None:
+            reason = "has logits that are not a projection of the streams divided by their RMS"
+            raise NoMatchError(reason, reached=Reached.PROJECTION)
+        yield _Term(coefficient, *pair)
+
+
+def _dot_and_norm(atoms: tuple[Atom, ...]) -> tuple[Dot, Power] | None:
     match atoms:
         case (Dot() as dot, Power() as norm) | (Power() as norm, Dot() as dot):
             return dot, norm
-    reason = "has logits that are not a projection of the streams divided by their RMS"
-    raise NoMatchError(reason, reached=Reached.PROJECTION)
+    return None
 
 
 def _read_power(norm: Power, reading: Reading) -> Norm:

@@ -5,27 +5,39 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 import sympy
 
 from mhc_graph_ops.analysis.sizes import Size
-from mhc_graph_ops.fusion.findings import NoMatchError
+from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.symbolic import layout
-from mhc_graph_ops.fusion.symbolic.algebra import Atom
+from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, Atom
 from mhc_graph_ops.fusion.symbolic.facts import Facts
-from mhc_graph_ops.fusion.symbolic.operations import CONTRACTIONS, RESHAPES, RMS_NORMS, VIEWS
+from mhc_graph_ops.fusion.symbolic.operations import CONTRACTIONS, RESHAPES, RMS_NORMS, VIEWS, refuse_quantised
 from mhc_graph_ops.fusion.symbolic.tensors import SymbolicTensor
 from mhc_graph_ops.fusion.symbolic.tracing import Trace
 from mhc_graph_ops.ops import schema
 
-__all__ = ["Reading", "readings"]
+__all__ = [
+    "Reading",
+    "first_match",
+    "follows_fused_node",
+    "stream_counts",
+    "stream_values",
+    "trace_to",
+    "viewed_values",
+]
 
 _BETWEEN_STREAMS_AND_PROJECTION = (VIEWS - {"Expand", "Tile"}) | RMS_NORMS | {"Add", "Clip", "Div", "Mul"}
 _MAX_WALK = 64
 _MAX_CANDIDATES = 16
+# A wrong guess at the streams gets through a few views before its first arithmetic refutes it.
+_VIEWS_OF_A_WRONG_GUESS = 4
+
+_M = TypeVar("_M")
 
 
 class Reading(NamedTuple):
@@ -47,11 +59,81 @@ class Reading(NamedTuple):
         return layout.width_of(self.x.axes)
 
 
-def readings(origin: ir.Node, facts: Facts) -> Iterator[Reading]:
+def first_match(origin: ir.Node, facts: Facts, match: Callable[[Reading, ir.Node], _M]) -> _M:
+    """Calls `match` on each reading until one succeeds. Raises the refusal of the one that got furthest."""
+
+    def distance(refusal: NoMatchError) -> tuple[Reached, tuple[int, ...]]:
+        is_foreign = refusal.reached is Reached.OPERATOR
+        return refusal.reached, facts.position(refusal.node or origin) if is_foreign else ()
+
+    furthest = NoMatchError(f"does not work on 2 to {schema.MAX_STREAMS} streams of a fixed width", origin)
+    for reading in _readings(origin, facts):
+        try:
+            return match(reading, origin)
+        except NoMatchError as refusal:
+            furthest = max(furthest, refusal, key=distance)
+            if refusal.reached in (Reached.SINKHORN, Reached.RECOGNISED):  # which no other reading would change
+                break
+    if furthest.reached < Reached.OPERATOR:
+        for node in filter(None, (value.producer() for value in _candidates(origin, facts))):
+            refuse_quantised(node)
+    raise furthest
+
+
+def trace_to(goals: Sequence[ir.Value], origin: ir.Node, trace: Trace) -> None:
+    """Traces forwards. If that reaches none of `goals`, which follow from `origin`, raises what stood in the way."""
+    trace.push()
+    if any(value in trace.derivations for value in goals):
+        return
+    obstacle = trace.obstacle(goals[0]) if goals else None
+    obstacle = obstacle or NoMatchError("takes logits that are not made from the streams alone", origin)
+    if obstacle.reached is Reached.OPERATOR:
+        is_in_chain = trace.facts.position(obstacle.node or origin) > trace.facts.position(origin)
+        reached = Reached.SINKHORN if is_in_chain else Reached.OPERATOR
+    elif any(tensor.first.traits & AFFINE for tensor in trace.tensors.values()):
+        reached = Reached.LOGITS
+    else:
+        reached = Reached.STREAMS if len(trace.derivations) > _VIEWS_OF_A_WRONG_GUESS else Reached.NONE
+    raise NoMatchError(obstacle.reason, obstacle.node, reached)
+
+
+def stream_values(origin: ir.Node, facts: Facts) -> set[ir.Value]:
+    """Every value that could be the streams behind `origin`'s logits. Two nodes of one site have some in common."""
+    try:
+        return viewed_values(_candidates(origin, facts), facts)
+    except NoMatchError:
+        return set()
+
+
+def viewed_values(values: Iterable[ir.Value], facts: Facts) -> set[ir.Value]:
+    """`values`, and all that they are views of."""
+    found = list(values)
+    for value in itertools.islice(found, _MAX_WALK):
+        node = value.producer()
+        if node is not None and facts.is_local(node) and node.op_type in VIEWS | {"Concat"}:
+            found += facts.variables(node)
+    return set(found)
+
+
+def follows_fused_node(origin: ir.Node, facts: Facts) -> bool:
+    """Whether `origin`'s logits come from an MhcPre."""
+    return any(node.op_type == schema.PRE.name for node in _nodes_before(origin, facts))
+
+
+def stream_counts(logits: tuple[Size, ...]) -> list[int]:
+    """Each N for which an axis of this shape could hold one kind of logits, or else both gates' or all of them."""
+    sizes = [size for size in reversed(logits) if isinstance(size, int)]
+    counts = range(2, schema.MAX_STREAMS + 1)
+    of_one_kind = [n for size in sizes for n in reversed(counts) if size in (n, n * n)]
+    return list(dict.fromkeys(of_one_kind + [n for size in sizes for n in counts if size in (2 * n, n * (n + 2))]))
+
+
+def _readings(origin: ir.Node, facts: Facts) -> Iterator[Reading]:
     """Each distinct guess for the site in which `origin` takes logits, the likeliest first."""
+    candidates = _candidates(origin, facts)
     logits = facts.shape(facts.variables(origin)[0])
     tried = set()
-    for candidate, n in itertools.product(_candidates(origin, facts), _stream_counts(logits)):
+    for candidate, n in itertools.product(candidates, stream_counts(logits)):
         for axes in layout.readings(facts.shapes.assumed(candidate) or (), n):
             if not _could_give(logits, axes, n):
                 continue
@@ -61,13 +143,6 @@ def readings(origin: ir.Node, facts: Facts) -> Iterator[Reading]:
             if inputs not in tried:
                 tried.add(inputs)
                 yield Reading(trace, x)
-
-
-def _stream_counts(logits: tuple[Size, ...]) -> list[int]:
-    """Each N for which an axis of the logits has the size N or N * N."""
-    sizes = [size for size in reversed(logits) if isinstance(size, int) and size > 0]
-    counts = (n for size in sizes for n in (size, math.isqrt(size)) if size in (n, n * n))
-    return [n for n in dict.fromkeys(counts) if 2 <= n <= schema.MAX_STREAMS]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,21 +160,29 @@ def _candidates(origin: ir.Node, facts: Facts) -> list[ir.Value]:
 
 def _projected(origin: ir.Node, facts: Facts) -> list[ir.Value]:
     """The operand of the nearest projection before `origin`, then that of the one before it, if two follow directly."""
+    for node in _nodes_before(origin, facts):
+        refuse_quantised(node)
+        variables = facts.variables(node)
+        if node.op_type in CONTRACTIONS and len(variables) > 1:
+            reason = f"projects with '{variables[-1].name}', which is not a constant; make it an initializer only"
+            raise NoMatchError(reason, node)
+        operand = _operand_of_projection(node.outputs[0], facts)
+        if operand is not None:
+            earlier = _operand_of_projection(operand, facts)
+            return [operand] if earlier is None else [operand, earlier]
+    raise NoMatchError("takes logits that are not projected from the streams in this graph", origin)
+
+
+def _nodes_before(origin: ir.Node, facts: Facts) -> Iterator[ir.Node]:
+    """The nodes that lead to `origin`, the nearest first. The walk does not go past a projection or a node of ours."""
     pending = facts.variables(origin)
     for value in itertools.islice(pending, _MAX_WALK):
         node = value.producer()
         if node is None or not facts.is_local(node):
             continue
-        variables = facts.variables(node)
-        if node.op_type in CONTRACTIONS and len(variables) > 1:
-            reason = f"projects with '{variables[-1].name}', which is not a constant; make it an initializer only"
-            raise NoMatchError(reason, node)
-        operand = _operand_of_projection(value, facts)
-        if operand is not None:
-            earlier = _operand_of_projection(operand, facts)
-            return [operand] if earlier is None else [operand, earlier]
-        pending += [operand for operand in variables if operand not in pending]
-    raise NoMatchError("takes logits that are not projected from the streams in this graph", origin)
+        yield node
+        if node.domain != schema.DOMAIN and _operand_of_projection(value, facts) is None:
+            pending += [operand for operand in facts.variables(node) if operand not in pending]
 
 
 def _operand_of_projection(value: ir.Value, facts: Facts) -> ir.Value | None:

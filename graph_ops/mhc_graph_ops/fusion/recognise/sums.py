@@ -7,6 +7,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from mhc_graph_ops.fusion.findings import NoMatchError
+from mhc_graph_ops.fusion.marks import is_unrolled
+from mhc_graph_ops.fusion.recognise.streams import viewed_values
 from mhc_graph_ops.fusion.symbolic.facts import Facts
 from mhc_graph_ops.fusion.symbolic.operations import CONTRACTIONS, VIEWS, describe
 from mhc_graph_ops.fusion.symbolic.tracing import blaming
@@ -17,14 +19,20 @@ __all__ = ["Sum", "Sums", "find_sums"]
 _PRODUCTS = CONTRACTIONS | {"Mul"}
 _ADDITIONS = {"Add", "Concat", "ReduceMean", "ReduceSum", "Sub", "Sum"}
 _KEEP_A_SUM = VIEWS | _ADDITIONS | {"Div", "Einsum", "Mul", "Neg"}
+_COPYING = {"Concat", "Expand", "Gather", "Tile"}
 _MAX_PRODUCTS = schema.MAX_STREAMS * (schema.MAX_STREAMS + 2)
 
 
 class Sum(NamedTuple):
-    """A value that is a sum of `products`. `lengths` are those of the axes that were summed over on the way."""
+    """A value that is a sum of `products`. `lengths` are those of the axes that were summed over on the way.
+
+    `is_one_row` says that a term is just a gate times a row, with no axis over which it spreads that row. Such a sum
+    can be one output stream, but only a Concat makes N of them. The sum of a layer's experts is of this kind.
+    """
 
     products: frozenset[ir.Node]
     lengths: frozenset[int]
+    is_one_row: bool = False
 
     def stream_counts(self) -> list[int]:
         """Each N for which the mix of N streams, and the write, could be spelled like this."""
@@ -47,12 +55,12 @@ class Sums(NamedTuple):
 
 def find_sums(graph: ir.Graph, facts: Facts) -> Sums:
     sums = Sums({}, {})
-    for node in graph:
+    for node in facts.nodes(graph):
         found = _sum_at(node, sums.all, facts)
         if found is None or len(found.products) > _MAX_PRODUCTS:
             continue
         sums.all.update(dict.fromkeys(node.outputs, found))
-        if node.op_type in _ADDITIONS | CONTRACTIONS and found.stream_counts():
+        if node.op_type in _ADDITIONS | CONTRACTIONS and not found.is_one_row and found.stream_counts():
             sums.ends[node.outputs[0]] = found
     return sums
 
@@ -63,20 +71,31 @@ def _unrolled_products(n: int) -> tuple[int, ...]:
 
 def _sum_at(node: ir.Node, earlier: dict[ir.Value, Sum], facts: Facts) -> Sum | None:
     variables = facts.variables(node)
-    if not variables:
+    if not variables or is_unrolled(node):
         return None
     # 1. A product of two variables, such as a gate and a row.
     if node.op_type in _PRODUCTS and len(variables) > 1:
-        return Sum(frozenset([node]), _summed_lengths(node, facts))
+        return Sum(frozenset([node]), _summed_lengths(node, facts), _has_full_operand(node, facts))
     # 2. Sums that are added, rearranged or scaled.
     if node.op_type in _KEEP_A_SUM and all(value in earlier for value in variables):
         parts = [earlier[value] for value in variables]
         products = frozenset().union(*(part.products for part in parts))
-        return Sum(products, _summed_lengths(node, facts).union(*(part.lengths for part in parts)))
+        lengths = _summed_lengths(node, facts).union(*(part.lengths for part in parts))
+        return Sum(products, lengths, node.op_type != "Concat" and any(part.is_one_row for part in parts))
     # 3. Perhaps the write gate times a constant bias. It may be a term, but does not count as a product.
     if node.op_type in ("Einsum", "MatMul", "Mul"):
         return Sum(frozenset(), frozenset())
     return None
+
+
+def _has_full_operand(product: ir.Node, facts: Facts) -> bool:
+    """Whether a Mul has an operand that is as large as its result, and not through copies: then it spreads no row."""
+    shape = facts.shapes.assumed(product.outputs[0])
+    if product.op_type != "Mul" or shape is None:
+        return False
+    full = [value for value in facts.variables(product) if facts.shapes.assumed(value) == shape]
+    producers = [value.producer() for value in viewed_values(full, facts)]
+    return bool(full) and not any(node is not None and node.op_type in _COPYING for node in producers)
 
 
 def _summed_lengths(node: ir.Node, facts: Facts) -> frozenset[int]:

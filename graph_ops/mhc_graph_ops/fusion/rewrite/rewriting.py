@@ -6,13 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.analysis.sizes import Size
-from mhc_graph_ops.fusion.findings import Finding, NoMatchError, name_of
+from mhc_graph_ops.fusion.findings import Finding, NoMatchError, Reached, name_of
 from mhc_graph_ops.fusion.recognise.match import Match
 from mhc_graph_ops.fusion.rewrite.check import EXACT, worst_error
 from mhc_graph_ops.fusion.rewrite.emission import Replacement
 from mhc_graph_ops.fusion.rewrite.sizes import RunTimeSizes
+from mhc_graph_ops.fusion.rewrite.tokens_last import move_tokens_last
+from mhc_graph_ops.fusion.symbolic import layout
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import is_used, remove_unused, replace_value
+from mhc_graph_ops.ops import schema
 from mhc_graph_ops.passes.opset import raise_opset
 
 __all__ = ["rewrite"]
@@ -21,16 +24,18 @@ __all__ = ["rewrite"]
 _MAX_APPROXIMATE_ERROR = 1e3
 
 
-def rewrite(match: Match, name: str, *, approximate: bool) -> Finding:
+def rewrite(match: Match, name: str) -> Finding:
     """Raises NoMatchError, with the graph untouched, if the site must stay."""
     facts = match.trace.facts
     replacement = Replacement(match, facts.names.fresh(name))
     try:
         replacement.emit()
-        error = _checked_error(replacement, approximate)
+        error = _checked_error(replacement)
         raise_opset(facts.model)
-    except BaseException:
+    except BaseException as failure:
         replacement.build.discard()
+        if isinstance(failure, NoMatchError):
+            failure.reached = Reached.RECOGNISED
         raise
     facts.commit(replacement.build)
     for old, new in replacement.values.items():
@@ -38,13 +43,14 @@ def rewrite(match: Match, name: str, *, approximate: bool) -> Finding:
     remove_unused(replacement.values)
     _remove_values_kept_for_their_shape(replacement)
     node = replacement.node
+    if match.signature.operator is schema.PRE:
+        _speed_up_mixing_step(replacement)
     if match.approximation:
         return Finding(node.op_type, "approximated", name_of(node), f"The site {match.approximation}.", error)
     return Finding(node.op_type, "fused", name_of(node))
 
 
-def _checked_error(replacement: Replacement, approximate: bool) -> float:
-    note = replacement.match.approximation
+def _checked_error(replacement: Replacement) -> float:
     rounded = (value.const_value.numpy() for value in replacement.build.initializers if value.const_value is not None)
     if not all(np.isfinite(array).all() for array in rounded):
         raise NoMatchError("has weights that are not finite once they are multiplied together")
@@ -52,11 +58,16 @@ def _checked_error(replacement: Replacement, approximate: bool) -> float:
         error = worst_error(replacement)
     except Exception as failure:  # whatever onnx's reference implementation raises
         raise NoMatchError("could not be run for the numeric check") from failure
-    if note and not approximate:
-        raise NoMatchError(f"{note}; `approximate=True` fuses it, with a worst error found of {error:.1e}")
-    if not error <= (_MAX_APPROXIMATE_ERROR if note else EXACT):
+    if not error <= (_MAX_APPROXIMATE_ERROR if replacement.match.approximation else EXACT):
         raise NoMatchError(f"differs from the fused node by {error:.1e} in float64")
     return error
+
+
+def _speed_up_mixing_step(replacement: Replacement) -> None:
+    match = replacement.match
+    for old, new in replacement.values.items():
+        if not layout.has_features(match.results[old].axes):
+            move_tokens_last(new, match.trace.facts)
 
 
 def _remove_values_kept_for_their_shape(replacement: Replacement) -> None:

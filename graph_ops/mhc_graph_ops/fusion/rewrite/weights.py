@@ -23,7 +23,7 @@ def fold_weights(model: ir.Model, facts: Facts | None = None) -> None:
     facts = facts or Facts(model)
     for graph in all_graphs(model):
         facts.enter(graph)
-        for node in [node for node in graph if node in computed]:
+        for node in [node for node in facts.nodes(graph) if node in computed]:
             for index, value in _computed_weights(node).items():
                 array = facts.constants.get(value) if facts.constants.is_constant(value) else None
                 if array is not None:

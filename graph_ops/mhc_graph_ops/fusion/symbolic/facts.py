@@ -9,6 +9,7 @@ import onnx_ir as ir
 from mhc_graph_ops.analysis import Constants, Shapes
 from mhc_graph_ops.analysis.sizes import Size
 from mhc_graph_ops.fusion.findings import NoMatchError
+from mhc_graph_ops.fusion.marks import is_hidden
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 
@@ -34,12 +35,16 @@ class Facts:
         }
 
     def enter(self, graph: ir.Graph) -> None:
-        """Numbers the nodes of the graph about to be worked on."""
-        self._positions = {node: (index, 0) for index, node in enumerate(graph)}
+        """Numbers the nodes of the graph about to be worked on. Those that are hidden do not count as in it."""
+        self._positions = {node: (index, 0) for index, node in enumerate(graph) if not is_hidden(node)}
 
     def position(self, item: ir.Node | ir.Value) -> Position:
         """Orders the current graph. What comes from outside it comes first."""
         return self._positions.get(item.producer() if isinstance(item, ir.Value) else item, (-2, 0))
+
+    def nodes(self, graph: ir.Graph) -> list[ir.Node]:
+        """Those of the current graph, in order."""
+        return list(filter(self.is_local, graph))
 
     def is_local(self, node: ir.Node | None) -> bool:
         return node in self._positions

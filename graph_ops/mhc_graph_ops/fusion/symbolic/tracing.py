@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from mhc_graph_ops.fusion.findings import NoMatchError, Reached
+from mhc_graph_ops.fusion.marks import is_hidden
 from mhc_graph_ops.fusion.symbolic import layout
 from mhc_graph_ops.fusion.symbolic.algebra import FEATURE, GATED
 from mhc_graph_ops.fusion.symbolic.facts import Facts, Position
@@ -27,6 +28,8 @@ _MAX_VALUES = 50_000
 def readers(value: ir.Value) -> Iterator[ir.Node]:
     """The nodes that read a value's elements, seen through a split into a sequence."""
     for node in value.consumers():
+        if is_hidden(node):
+            continue
         if node.op_type == "SplitToSequence":
             yield from node.outputs[0].consumers()
         elif node.op_type not in ("Shape", "Size") and (node.op_type != "CastLike" or node.inputs[0] is value):

@@ -11,18 +11,30 @@ from mhc_graph_ops.fusion.symbolic.operations.arithmetic import CLAMPS, RMS_NORM
 from mhc_graph_ops.fusion.symbolic.operations.operation import Kind, NodeReader, Operation
 from mhc_graph_ops.fusion.symbolic.operations.views import RESHAPES
 
-__all__ = ["CONTRACTIONS", "RESHAPES", "RMS_NORMS", "VIEWS", "Kind", "Operation", "describe"]
+__all__ = ["CONTRACTIONS", "RESHAPES", "RMS_NORMS", "VIEWS", "Kind", "Operation", "describe", "refuse_quantised"]
 
 VIEWS = RESHAPES | {"Expand", "Gather", "SequenceAt", "Slice", "Split", "SplitToSequence", "Tile", "Transpose"}
 CONTRACTIONS = set(contractions.DESCRIBERS)
 
 _DESCRIBERS = views.DESCRIBERS | arithmetic.DESCRIBERS | contractions.DESCRIBERS
+_QUANTISERS = {"DequantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger", "QuantizeLinear"}
+_QUANTISERS |= {"MatMulIntegerToFloat", "QGemm", "QLinearAdd", "QLinearMatMul", "QLinearMul", "QLinearSigmoid"}
+_QUANTISED = "works on quantised activations, which the fused nodes do not; fuse first, and quantise afterwards"
 _ADVICE = {
+    **dict.fromkeys(_QUANTISERS, _QUANTISED),
     "Min": CLAMPS,
     "Where": "masks or clamps a value, which mHC does not",
-    **dict.fromkeys(("Loop", "Scan", "If"), "hides part of the site in control flow; export it unrolled"),
+    **dict.fromkeys(
+        ("Loop", "Scan", "If"), "hides part of the site; give it a constant count or condition, or unroll it"
+    ),
     **dict.fromkeys(("ScatterND", "ScatterElements"), "assigns into a tensor; stack the pieces instead"),
 }
+
+
+def refuse_quantised(node: ir.Node) -> None:
+    """For the searches that go by operators alone, which would otherwise blame whatever lies beyond such a node."""
+    if node.op_type in _QUANTISERS:
+        raise NoMatchError(_QUANTISED, node, Reached.OPERATOR)
 
 
 def describe(result: ir.Value, facts: Facts) -> Operation:

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from mhc_graph_ops.fusion.symbolic.facts import Facts
 from mhc_graph_ops.graph.traversal import all_nodes, subgraphs
 
-__all__ = ["decided_branches"]
+__all__ = ["decided_squeezes"]
 
 
 @contextlib.contextmanager
-def decided_branches(facts: Facts) -> Iterator[None]:
+def decided_squeezes(facts: Facts) -> Iterator[None]:
     """Shows each such If as a Squeeze for a while. Those that fusion does not remove are then as they were."""
     with contextlib.ExitStack() as stack:
         for node in [node for node in all_nodes(facts.model) if _is_decided_squeeze(node, facts)]:
