@@ -13,10 +13,11 @@ __all__ = ["CONTROL_FLOW_RULES", "describe_body_inputs"]
 _FIRST_SCAN_WITHOUT_BATCH = 9
 
 
-def describe_body_inputs(context: Context, node: ir.Node, body: ir.Graph) -> None:
+def describe_body_inputs(context: Context, node: ir.Node) -> None:
     """A body need not declare its inputs. A Loop's state may change its shape with each round, and a Scan's may not."""
-    if node.domain != "" or node.op_type not in ("Loop", "Scan"):
+    if node.domain != "":
         return
+    body = node.attributes["body"].as_graph()
     for inner, outer in zip(reversed(body.inputs), reversed(node.inputs), strict=False):
         if inner.type is None and outer is not None:
             inner.type = outer.type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx
 import onnx_ir as ir
@@ -24,6 +24,13 @@ __all__ = ["Inference"]
 logger = logging.getLogger(__name__)
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min"}
+# A considered verdict that a node is invalid. The checker or the runtime will tell the user.
+_REFUSALS = (
+    onnx_shape_inference.OpUsageError,
+    onnx_shape_inference.ShapeInferenceError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 
 
 class Inference:
@@ -45,9 +52,9 @@ class Inference:
         for value in graph.inputs:
             self.context.name_anonymous_dims(value)
         for node in graph:
+            if node.op_type in ("Loop", "Scan"):
+                self._attempt(describe_body_inputs, node)
             for child in subgraphs(node):
-                if not _has_references(node):
-                    describe_body_inputs(self.context, node, child)
                 self.run(child)
             self._visit(node)
 
@@ -60,82 +67,83 @@ class Inference:
             logger.warning(
                 "Shape inference failed on %s (%r; nodes in all: %d), so sites after it may not fuse. If the model is "
                 "valid, this is a fault in mhc-onnx or in onnx-shape-inference %s: please report it.",
-                *(label(node), error, len(self.failures), onnx_shape_inference.__version__),
+                label(node),
+                error,
+                len(self.failures),
+                onnx_shape_inference.__version__,
             )
 
     def _visit(self, node: ir.Node) -> None:
         declared_shapes = [value.shape for value in node.outputs]
         _clear_shapes(node)
-        try:
-            self._infer(node)
-        except (onnx_shape_inference.OpUsageError, onnx_shape_inference.ShapeInferenceError) as refusal:
-            # The library's considered verdict on the node. The checker or the runtime will tell the user.
-            logger.debug("Shape inference refused %s: %s", label(node), refusal)
-            _clear_shapes(node)
-        except Exception as error:  # a malformed node can raise anything, and so can a fault in the library
-            self.failures[node] = error
-            _clear_shapes(node)
+        self._attempt(_infer, node)
         if any(value.name and value.type is None for value in node.outputs):
-            self._ask_onnx(node)
+            self._attempt(_ask_onnx, node)
         for value, declared in zip(node.outputs, declared_shapes, strict=True):
             value.shape = self._declarations.merge(value.shape, declared)
             self.context.name_anonymous_dims(value)
             self._declarations.note_symbols(value.shape)
 
-    def _infer(self, node: ir.Node) -> None:
-        if _has_references(node):
-            return
-        if node.domain == schema.DOMAIN:
-            _infer_mhc_node(node)
-        elif node.domain != "":
-            self._ask_library(node)
-            # The further outputs of vendors' operators are caches and the like, whose sizes depend on the runtime.
-            for value in node.outputs[1:]:
-                value.shape = None
-        elif node.op_type in CONTROL_FLOW_RULES:
-            CONTROL_FLOW_RULES[node.op_type](self.context, node)
-        elif node.op_type in _ARITHMETIC and (dtype := _float_type(node.inputs[0])) is not None:
-            # Most nodes are of this kind. The library would be slower, and would follow 7.0 / 2.0 as integers.
-            node.outputs[0].dtype = dtype
-            broadcast_inputs(self.context, node)
-        else:
-            self._ask_library(node)
-            self._correct(node)
-
-    def _ask_library(self, node: ir.Node) -> None:
-        version = self.context.get_opset_version(node.domain)
-        rule = onnx_shape_inference.registry.get(node.domain, node.op_type, version=version)
-        if rule is not None:
-            rule(self.context, node)
-
-    def _ask_onnx(self, node: ir.Node) -> None:
-        """onnx knows operators that are newer than the library. It does no arithmetic on dynamic sizes."""
-        is_standard = node.domain == "" and onnx.defs.has(node.op_type, self.context.opset)
-        is_typed = all(value is None or value.type is not None for value in node.inputs)
-        if not is_standard or not is_typed or _has_references(node) or any(subgraphs(node)):
-            return
+    def _attempt(self, rule: Callable[[Context, ir.Node], None], node: ir.Node) -> None:
+        """A rule that raises leaves no shape behind, since it may have written a guess before its correction."""
+        if any(attribute.is_ref() for attribute in node.attributes.values()):
+            return  # the node is in a function, and each call gives it other attributes
         try:
-            infer_node(node, self.context.opset)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as refusal:
-            logger.debug("onnx's inference refused %s: %s", label(node), refusal)
+            rule(self.context, node)
+        except _REFUSALS as refusal:
+            logger.debug("Shape inference refused %s: %s", label(node), refusal)
+            _clear_shapes(node)
+        except Exception as error:  # a malformed node can raise anything, and so can a fault in the library
+            self.failures.setdefault(node, error)
+            _clear_shapes(node)
 
-    def _correct(self, node: ir.Node) -> None:
-        if node.op_type in SHAPE_RULES:
-            SHAPE_RULES[node.op_type](self.context, node)
-        if node.op_type in CONTENT_RULES:
-            contents = CONTENT_RULES[node.op_type](self.context, node)
-            if contents is not None:
-                self.context.set_symbolic_value(node.outputs[0], contents)
+
+def _infer(context: Context, node: ir.Node) -> None:
+    if node.domain == schema.DOMAIN:
+        _infer_mhc_node(node)
+    elif node.domain != "":
+        _ask_library(context, node)
+        # The further outputs of vendors' operators are caches and the like, whose sizes depend on the runtime.
+        for value in node.outputs[1:]:
+            value.shape = None
+    elif node.op_type in CONTROL_FLOW_RULES:
+        CONTROL_FLOW_RULES[node.op_type](context, node)
+    elif node.op_type in _ARITHMETIC and (dtype := _float_type(node.inputs[0])) is not None:
+        # Most nodes are of this kind. The library would be slower, and would follow 7.0 / 2.0 as integers.
+        node.outputs[0].dtype = dtype
+        broadcast_inputs(context, node)
+    else:
+        _ask_library(context, node)
+        _correct(context, node)
+
+
+def _ask_library(context: Context, node: ir.Node) -> None:
+    version = context.get_opset_version(node.domain)
+    rule = onnx_shape_inference.registry.get(node.domain, node.op_type, version=version)
+    if rule is not None:
+        rule(context, node)
+
+
+def _correct(context: Context, node: ir.Node) -> None:
+    if node.op_type in SHAPE_RULES:
+        SHAPE_RULES[node.op_type](context, node)
+    if node.op_type in CONTENT_RULES:
+        contents = CONTENT_RULES[node.op_type](context, node)
+        if contents is not None:
+            context.set_symbolic_value(node.outputs[0], contents)
+
+
+def _ask_onnx(context: Context, node: ir.Node) -> None:
+    """onnx knows operators that are newer than the library. It does no arithmetic on dynamic sizes."""
+    is_standard = node.domain == "" and onnx.defs.has(node.op_type, context.opset)
+    is_typed = all(value is None or value.type is not None for value in node.inputs)
+    if is_standard and is_typed and not any(subgraphs(node)):
+        infer_node(node, context.opset)
 
 
 def _clear_shapes(node: ir.Node) -> None:
     for value in node.outputs:
         value.shape = None
-
-
-def _has_references(node: ir.Node) -> bool:
-    """Whether the node is in a function, and each call gives it other attributes."""
-    return any(attribute.is_ref() for attribute in node.attributes.values())
 
 
 def _float_type(value: ir.Value | None) -> ir.DataType | None:
