@@ -123,7 +123,7 @@ def _compare_with_compiled(
         if not report.passed:
             break
     return dataclasses.replace(
-        reports[-1],
+        reports[0] if reports[-1].passed else reports[-1],
         generated=list(required_inputs(reference)),
         steps=[step for report in reports for step in report.steps],
         near_ties=sum(report.near_ties for report in reports),

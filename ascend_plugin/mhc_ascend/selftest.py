@@ -28,6 +28,7 @@ __all__ = ["NodeTrial", "SelftestReport", "selftest"]
 
 _STREAMS = (1, 8, 4, 4096)  # a hidden size that every revision of every kernel takes
 _TYPES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
+_GATE_TOLERANCE = 1e-4
 _WEIGHTS = ("phi", "alpha", "bias")
 
 
@@ -109,11 +110,15 @@ def _try(
 def _compare_with_cpu(model: ir.Model, compiled: Path, trial: NodeTrial) -> None:
     with Session(compiled) as session:
         comparison = compare(model, session)
-    trial.agrees = comparison.passed
     trial.errors = {output.name: output.max_error for output in comparison.outputs}
-    if not comparison.passed:
-        problems = [f"{output.name}: {output.problem}" for output in comparison.outputs if output.problem]
-        problems += [f"{name}: missing" for name in comparison.missing]
+    problems = [f"{output.name}: {output.problem}" for output in comparison.outputs if output.problem]
+    problems += [f"{name}: missing" for name in comparison.missing]
+    # `compare` allows all outputs of a 16-bit model its rounding, but a lone node's gates are never rounded.
+    for gate in (value.name or "" for value in model.graph.outputs if value.dtype == ir.DataType.FLOAT):
+        if trial.errors.get(gate, 0) > _GATE_TOLERANCE:
+            problems.append(f"{gate}: off by {trial.errors[gate]:.1e}")
+    trial.agrees = comparison.passed and not problems
+    if not trial.agrees:
         trial.problem = f"It differs from the CPU. {'; '.join(problems)}."
 
 
@@ -128,7 +133,7 @@ def _one_node_model(operator: schema.Operator, dtype: ir.DataType) -> ir.Model:
     for weight in weights:
         assert weight.shape is not None
         limit = 1 / math.sqrt(weight.shape.numpy()[-1]) if weight.name == "phi" else 1
-        # The kernels multiply in HF32. That loses nothing of a bfloat16, so the CPU's own tolerance can apply.
+        # The kernels multiply in HF32. That loses nothing of a bfloat16, so the tolerance can be tight.
         values = random.uniform(-limit, limit, weight.shape.numpy()).astype(BFLOAT16).astype(np.float32)
         weight.const_value = ir.tensor(values, name=weight.name)
     node = ir.node(operator.name, inputs, dict(operator.defaults), domain=schema.DOMAIN, outputs=outputs, name="node")

@@ -13,6 +13,7 @@ from mhc_onnx.cli.output import print_json, print_line, print_unfolded
 
 # The arguments that check, prepare and compile pass on under their own names.
 _SHARED = ("like", "cast", "lower_unsupported", "strict", "max_length", "chunk_size", "batch_size")
+_KERNEL_OPTIONS = ("no_hf32", "need_backward")
 
 
 def register(commands: Commands) -> None:
@@ -56,7 +57,7 @@ def _add_chip(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="CHIP",
         help="such as Ascend910B3, from `npu-smi info`; for an A3 or a 950, such as Ascend910_9382, the Chip Name and "
-        "NPU Name from `npu-smi info -t board -i ID -c 0`",
+        "NPU Name from `npu-smi info -t board -i ID`",
     )
     parser.add_argument("--like", metavar="CHIP", help="let an unknown chip through, with the limits of this one")
 
@@ -97,8 +98,8 @@ def _named_shape(text: str) -> tuple[str, list[str]]:
     return match[1], match[2].split(",") if match[2].strip() else []
 
 
-def _options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _SHARED} | {"input_shapes": dict(args.input_shapes)}
+def _options(args: argparse.Namespace, *more: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in (*_SHARED, *more)} | {"input_shapes": dict(args.input_shapes)}
 
 
 def _run_check(args: argparse.Namespace) -> int:
@@ -115,9 +116,7 @@ def _run_check(args: argparse.Namespace) -> int:
 def _run_prepare(args: argparse.Namespace) -> int:
     from mhc_onnx import ascend
 
-    report = ascend.prepare(
-        args.model, args.output, args.soc, **_options(args), no_hf32=args.no_hf32, need_backward=args.need_backward
-    )
+    report = ascend.prepare(args.model, args.output, args.soc, **_options(args, *_KERNEL_OPTIONS))
     if args.json:
         print_json(report)
     else:
@@ -142,17 +141,8 @@ def _run_plugin(args: argparse.Namespace) -> int:
 def _run_compile(args: argparse.Namespace) -> int:
     from mhc_onnx import ascend
 
-    result = ascend.compile(
-        args.model,
-        args.output,
-        args.soc,
-        **_options(args),
-        no_hf32=args.no_hf32,
-        need_backward=args.need_backward,
-        atc_arguments=args.atc_arguments,
-        test_data=args.test_data,
-        dry_run=args.dry_run,
-    )
+    options = _options(args, *_KERNEL_OPTIONS, "atc_arguments", "test_data", "dry_run")
+    result = ascend.compile(args.model, args.output, args.soc, **options)
     if args.json:
         print_json(result)
     else:

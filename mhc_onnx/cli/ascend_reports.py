@@ -21,28 +21,39 @@ _MOST_REMARKS = 4
 
 
 def print_check(report: ascend.Report, args: argparse.Namespace) -> None:
+    has_reasons = any(node.problems for node in report.nodes)
+    headers = ["node", "operator", report.chip.name, *(["why"] if has_reasons else [])]
     rows = [
-        Row(node.name or "(unnamed)", [node.op_type, node.outcome, _reasons(node)], is_problem=bool(node.problems))
+        Row(node.name or "(unnamed)", _cells(node, args.verbose)[: len(headers) - 1], _is_unfused(node))
         for node in report.nodes
     ]
-    print_rows(["node", "operator", report.chip.name, "why"], rows, verbose=args.verbose, max_lines=6)
+    print_rows(headers, rows, verbose=args.verbose, max_lines=8)
     refused = [node for node in report.nodes if node.outcome == "no kernel"]
     _print_remarks([*_remedies(refused, args.verbose), *report.obstacles], args)
     _print_remarks([f"Warning: {warning}" for warning in _warnings(report, args.verbose)], args)
     print_line(_verdict(report, len(refused)))
 
 
-def _reasons(node: ascend.Verdict) -> list[str]:
-    return [f"{problem.what} is {problem.value}; allowed: {problem.allowed}" for problem in node.problems]
+def _is_unfused(node: ascend.Verdict) -> bool:
+    return node.outcome in ("no kernel", "lowered")
+
+
+def _cells(node: ascend.Verdict, verbose: bool) -> list[object]:
+    reasons = [_limit(problem) if verbose else f"{problem.what} is {problem.value}" for problem in node.problems]
+    return [node.op_type, node.outcome, reasons]
+
+
+def _limit(problem: ascend.Problem) -> str:
+    return f"{problem.what} is {problem.value}; allowed: {problem.allowed}"
 
 
 def _remedies(refused: list[ascend.Verdict], verbose: bool) -> list[str]:
     """Each remedy once, with all that it mends."""
     mended: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for problem in (problem for node in refused for problem in node.problems):
-        source = f" (limit from {problem.source})" if verbose else ""
-        mended[problem.remedy][f"{problem.what} {problem.value}{source}"] = None
-    return [f"Remedy for {join_names(list(causes), verbose=verbose)}: {remedy}" for remedy, causes in mended.items()]
+        source = f", by {problem.source}" if verbose else ""
+        mended[problem.remedy][f"({_limit(problem)}{source})"] = None
+    return [f"Remedy {join_names(list(causes), verbose=verbose)}: {remedy}" for remedy, causes in mended.items()]
 
 
 def _warnings(report: ascend.Report, verbose: bool) -> list[str]:
@@ -77,6 +88,8 @@ def _verdict(report: ascend.Report, refused: int) -> str:
         return f"{outcome}: there is no mHC node to check for {chip}."
     lowered = sum(node.outcome == "lowered" for node in report.nodes)
     fused = len(report.nodes) - refused - lowered
+    if report.passed and not fused:
+        return f"Passed, but no mHC node reaches a kernel on {chip}: all {lowered:,} will be lowered."
     rest = f", and {lowered:,} will be lowered" if lowered else ""
     others = ", but see the obstacles above" if report.obstacles else ""
     outcome = "Passed" if report.passed else "Failed"

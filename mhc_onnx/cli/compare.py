@@ -113,7 +113,9 @@ def _verdict(report: Comparison, verbose: bool) -> str:
 
 
 def _print_report(report: Comparison, args: argparse.Namespace) -> None:
-    if args.b is not None:
+    from mhc_ascend.session import is_compiled
+
+    if args.b is not None and not is_compiled(args.b):  # an .om shows only its outputs
         _print_sites(report, args.verbose)
     _print_outputs(report, args.verbose)
     _print_files(report, args.verbose)

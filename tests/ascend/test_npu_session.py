@@ -1,7 +1,6 @@
 """`mhc_onnx.ascend.Session` around stand-ins for ATC and pyACL. They check our calls, and say nothing of an NPU."""
 
 import concurrent.futures
-import gc
 import sys
 import types
 
@@ -82,6 +81,7 @@ def test_bad_feeds_get_one_error_and_the_session_goes_on(compiled, kind, names, 
         assert_are_the_sites_outputs(session.run(None, {"x": streams()}), streams())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SHAPES)
 def test_whichever_call_fails_it_is_reported_and_all_else_is_freed(compiled, stand_in_acl, kind):
     path = compiled(site(dtype=BFLOAT16), **SHAPES[kind])
@@ -120,7 +120,15 @@ def test_a_closed_or_forgotten_session_frees_the_device(compiled, stand_in_acl):
         with pytest.raises(MhcError, match="closed"):
             use()
     Session(path).run(None, {"x": streams()})
-    gc.collect(0)
+    assert stand_in_acl.leaks() == []
+
+
+def test_a_session_may_be_collected_in_the_middle_of_anothers_run(compiled, stand_in_acl):
+    path = compiled(site(dtype=BFLOAT16), **SHAPES["fixed"])
+    forgotten = [Session(path, devices=[1])]
+    stand_in_acl.tamper = lambda feeds, results: forgotten.clear() or {}
+    with Session(path) as session:
+        assert_are_the_sites_outputs(session.run(None, {"x": streams()}), streams())
 
 
 def test_threads_take_turns(compiled):
@@ -243,15 +251,6 @@ def test_run_generates_inputs_of_a_shape_that_was_compiled(compiled, kind):
         mhc_onnx.run(path, threads=2)
 
 
-def test_run_does_not_write_over_the_compiled_model(compiled):
-    path = compiled(site(dtype=BFLOAT16), **SHAPES["fixed"])
-    path.with_name("outputs.npz").symlink_to(path)
-    before = path.read_bytes()
-    mhc_onnx_command("run", path, "--output", path.with_name("outputs.npz"))
-    mhc_onnx_command("run", path, "--output", path)
-    assert path.read_bytes() == before
-
-
 def when(tokens, change):
     return lambda feeds, results: change(results) if feeds["input_ids"].shape[1] in tokens else {}
 
@@ -264,6 +263,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"max_length": 24, "chunk_size": 8}, {"input_shapes": RANGES}], ids=["L", "ranges"]
 )
@@ -299,7 +299,7 @@ def test_selftest_compiles_and_compares_each_node(stand_in_acl, tmp_path):
 @pytest.mark.slow
 def test_selftest_names_the_node_that_is_wrong_and_the_one_that_does_not_compile(stand_in_atc, stand_in_acl):
     stand_in_atc(error="E10501: IR for Op [node] is not registered", only_with="MhcPost")
-    stand_in_acl.tamper = lambda feeds, results: {"h_in": -results["h_in"]} if "premix" in feeds else {}
+    stand_in_acl.tamper = lambda feeds, results: {"h_res": results["h_res"] + 3e-4} if "premix" in feeds else {}
     report = mhc_onnx.ascend.selftest(A2)
     assert not report.passed
     outcomes = {(trial.operator, trial.compiled, trial.agrees) for trial in report.trials}

@@ -21,3 +21,9 @@ def test_atc_compiles_the_fused_operators(tmp_path, dtype, tokens):
     assert result.status == 0, result.out + result.err
     assert min(result.json()["fused_operators"][name] for name in ("MhcPreSinkhorn", "MhcPost")) >= 2
     assert (tmp_path / "model.om").stat().st_size > 0
+
+
+def test_the_selftest_passes():
+    """With an NPU, this also runs each node and compares it with the CPU."""
+    result = ascend("selftest", soc=os.environ.get("MHC_ASCEND_SOC", A2))
+    assert result.status == 0, result.out + result.err

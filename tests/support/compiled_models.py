@@ -26,26 +26,19 @@ g (
     int64[batch_size,sequence_length] input_ids, int64[batch_size,total_sequence_length] attention_mask,
     int64[batch_size,sequence_length] position_ids, {pasts}
 ) => (float[batch_size,sequence_length,{vocabulary}] logits, {presents})
-<int64 zero = {{0}}, int64 one = {{1}}, int64[1] axis1 = {{1}}, int64[1] axis2 = {{2}}, int64[2] inner = {{2,3}},
- int64[4] square = {{0,0,4,4}}, float unit = {{1}}>
+<int64 one = {{1}}, int64[1] axis1 = {{1}}, int64[1] axis2 = {{2}}, int64[4] square = {{0,0,4,4}}, float unit = {{1}}>
 {{
-    mask_shape = Shape(attention_mask)
-    ids_shape = Shape(input_ids)
-    total = Gather(mask_shape, one)
-    count = Gather(ids_shape, one)
-    first = Sub(total, count)
-    slots = Range(zero, total, one)
-    new_slots = Range(first, total, one)
-    queries = Unsqueeze(new_slots, axis1)
-    is_past = GreaterOrEqual(queries, slots)
-    causal = Cast<to=1>(is_past)
-    real = Cast<to=1>(attention_mask)
-    real_keys = Unsqueeze(real, axis1)
-    visible = Mul(causal, real_keys)
-    positions = Cast<to=1>(position_ids)
-    seen = Add(positions, unit)
-    seen_column = Unsqueeze(seen, axis2)
-    shares = Div(visible, seen_column)
+    is_real = Cast<to=1>(attention_mask)
+    key_is_real = Unsqueeze(is_real, axis1)
+    counts = CumSum(is_real, one)
+    key_counts = Unsqueeze(counts, axis1)
+    before = Cast<to=1>(position_ids)
+    seen = Add(before, unit)
+    query_counts = Unsqueeze(seen, axis2)
+    is_seen = LessOrEqual(key_counts, query_counts)
+    seen_flags = Cast<to=1>(is_seen)
+    visible = Mul(seen_flags, key_is_real)
+    shares = Div(visible, query_counts)
     x0 = Gather(embedding, input_ids)
 """
 # Each token's sublayer gives the mean of h_in over the real tokens up to it.
@@ -68,7 +61,7 @@ _END = """
 
 def language_model(layers=2):
     """In float16, with the names and the metadata of an export."""
-    cache = 'float16[batch_size,{}_sequence_length,%d] "{}.{}.key"' % WIDTH  # noqa: UP031
+    cache = f'float16[batch_size,{{}}_sequence_length,{WIDTH}] "{{}}.{{}}.key"'
     text = _START.format(
         pasts=", ".join(cache.format("past", "past_key_values", layer) for layer in range(layers)),
         presents=", ".join(cache.format("total", "present", layer) for layer in range(layers)),

@@ -53,7 +53,7 @@ def _choose_length(max_length: int, chunk_size: int | None) -> FixedLength:
 
 
 def _require_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or not least <= value <= _LARGEST:
+    if type(value) is not int or not least <= value <= _LARGEST:
         raise MhcError(f"`{name}` is {value!r}; it must be a whole number from {least} to {_LARGEST}.")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import importlib
@@ -28,6 +29,7 @@ _HUGE_PAGES_FIRST = 0
 _HOST_TO_DEVICE = 1
 _DEVICE_TO_HOST = 2
 
+_DEVICE_IN_USE: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
 _REMEDY = "Check the NPU with `npu-smi info`, and read the log in ~/ascend/log."
 
 
@@ -138,7 +140,11 @@ class Device:
             if not self._is_open:
                 raise MhcError("The session is closed. Open the model again.")
             self.call("rt.set_context", self._context)
-            yield
+            reset = _DEVICE_IN_USE.set(self)
+            try:
+                yield
+            finally:
+                _DEVICE_IN_USE.reset(reset)
 
     @contextlib.contextmanager
     def reusing_memory(self) -> Iterator[None]:
@@ -192,6 +198,9 @@ class Device:
                     self.on_close("rt.free", address)
                 self.on_close("rt.set_context", self._context)
                 self._undo.close()
+        # The garbage collector may have closed this device in the middle of another's run.
+        if (other := _DEVICE_IN_USE.get()) is not None:
+            other.call("rt.set_context", other._context)
 
     def _free_spare(self) -> None:
         while self._spare:
