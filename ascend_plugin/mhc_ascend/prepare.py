@@ -246,7 +246,7 @@ def _model_warnings(model: ir.Model, chip: Chip, options: Options, verdicts: lis
     if not chip.limits.has_int64_arithmetic and (off_core := count_off_core(model)):
         counts = ", ".join(f"{op_type} ({count})" for op_type, count in off_core.items())
         warnings.append(
-            f"In int64, these leave the AI Core for the slow AI CPU: {counts}. Compute them in int32. For a model from "
-            "`mhc-onnx export`, export it again."
+            f"In int64, these leave the AI Core for the slow AI CPU: {counts}. Compute them in int32. A DeepSeek-V4 or "
+            "GLM-5.3 file from an earlier release needs only a new export."
         )
     return warnings

@@ -2,7 +2,8 @@
 
 Read from hicann/ops-math (c4193324) and hicann/ops-nn (e5c3fa93): NAME_onnx_plugin.cpp for an operator, and
 op_graph/NAME_proto.h for the GE operator that it becomes. An operator that `chips/standard_operators.py` lists, and
-this file does not, was read and is passed on unchanged. Scan and Loop are in `unrolling.py`.
+this file does not, was read and is passed on unchanged, though Det and HardSwish have no open prototype. Scan and Loop
+are in `unrolling.py`, and the forms of opsets 11 and 12 in `old_opsets.py`.
 
 TopK's `k` is declared int32 and stays int64, as in every ONNX model that ATC compiles.
 """
