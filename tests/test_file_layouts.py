@@ -239,5 +239,18 @@ def test_a_kill_at_any_rename_leaves_a_folder_of_stages(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("occurrence", [1, 2, 3])
+def test_a_writer_that_is_overtaken_at_any_rename_mixes_no_files(tmp_path, occurrence):
+    rng = random.Random(0)
+    for name in "ab":
+        write_model(tmp_path / f"{name}.onnx", rng, f"{name}.data")
+    overtaking = Interruption("os.rename", occurrence, commands=(command_line("fuse", "b.onnx", "out.onnx"),))
+    status, _ = run_interrupted(tmp_path, command_line("fuse", "a.onnx", "out.onnx"), overtaking)
+    assert status == 0
+    assert weights_of(tmp_path / "out.onnx") in [weights_of(tmp_path / f"{name}.onnx") for name in "ab"]
+    assert len(list(tmp_path.glob("out.onnx*.data"))) == 1
+
+
+@pytest.mark.slow
 def test_many_layouts(tmp_path, monkeypatch):
     check_layouts(range(8, 45), tmp_path, monkeypatch)
