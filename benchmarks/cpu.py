@@ -1,4 +1,4 @@
-"""Times our kernels through onnxruntime, beside their peers and the hardware's floor.
+"""Times our kernels through onnxruntime and PyTorch, beside their peers and the hardware's floor.
 
     python benchmarks/cpu.py [GROUP ...] [--width 4096] [--rounds 30] [--no-peers] [--plot FILE]
 
@@ -22,10 +22,10 @@ import torch
 from torch import bfloat16, float16, float32
 
 import mhc_onnx
-from harness import chart
+from harness import chart, in_torch
 from harness.floors import floor, limits
 from harness.peers import peers
-from harness.sessions import Call, chain, ours, post_then_pre
+from harness.sessions import Call, chain, ours, post_then_pre, through_session
 from harness.timing import CORES, contenders, interleave, stopwatch
 from harness.workloads import Workload
 from mhc_graph_ops.ops.schema import POST
@@ -164,6 +164,50 @@ class Benchmark:
             remark = f"{seconds['ours'] / PAIRS * 1e6:,.0f} us a pair"
             yield Row(f"{PAIRS} pairs bfloat16 T={tokens}", seconds["ours"], least / seconds["ours"], remark=remark)
 
+    def pytorch(self) -> Iterator[Row]:
+        for dtype in (bfloat16, float32):
+            yield self._in_torch(Workload(PRE, dtype, 512, self.width), backward=False, least_speedup=3.5)
+            yield self._in_torch(Workload(PRE, dtype, 1, self.width), backward=False, least_speedup=3)
+
+    def training(self) -> Iterator[Row]:
+        for dtype in (bfloat16, float32):
+            pre = Workload(PRE, dtype, 512, self.width)
+            row = self._in_torch(pre, backward=True, least_speedup=3)
+            yield row
+            kept = in_torch.kept_bytes(pre) / pre.inputs[0].nbytes
+            yield Row(row.case, row.seconds, remark=f"keeps {kept:.2f} times x", target="1.5", met=kept <= 1.5)
+
+    def token(self) -> Iterator[Row]:
+        for operator, most in ((PRE, 1.6), (POST, 3)):
+            workload = Workload(operator, bfloat16, 1, self.width)
+            seconds = self._time({"run": through_session(workload), "bound": ours(workload)})
+            cost = seconds["run"] / seconds["bound"]
+            remark = f"{cost:.2f} of IOBinding's time"
+            yield Row(name(workload, "Session.run"), seconds["run"], remark=remark, target=f"{most}", met=cost <= most)
+        if len(CORES) == 1:
+            return
+        pre = Workload(PRE, bfloat16, 1, self.width)
+        watches = {"one": stopwatch(chain(pre, PAIRS)), "two": stopwatch(chain(pre, PAIRS, threads=2), threads=2)}
+        seconds = interleave(watches, self.rounds, pauses={"two": POOL_SPIN_SECONDS})
+        gain = seconds["one"] / seconds["two"]
+        case = f"{PAIRS} pairs bfloat16 T=1 2 threads"
+        yield Row(case, seconds["two"], remark=f"{gain:.2f}x one thread", target="1.4x", met=gain >= 1.4)
+
+    def _in_torch(self, pre: Workload, backward: bool, least_speedup: float) -> Row:
+        watches = {key: stopwatch(call) for key, call in in_torch.contestants(pre, backward, self.with_peers).items()}
+        own = {"ours": watches.pop("ours")}
+        rivals = contenders(watches)
+        seconds = interleave(rivals | own, self.rounds)
+        case = f"PyTorch {name(pre, 'and back' if backward else '').replace('Pre', 'pair')}"
+        if not rivals:
+            return Row(case, seconds["ours"])
+        best = min(rivals, key=seconds.__getitem__)
+        speedup = seconds[best] / seconds["ours"]
+        peer = best.partition("/")[0]
+        return Row(
+            case, seconds["ours"], peer=peer, speedup=speedup, target=f"{least_speedup}x", met=speedup >= least_speedup
+        )
+
     def _time(self, calls: dict[str, Call], rounds: int | None = None) -> dict[str, float]:
         return interleave({key: stopwatch(call) for key, call in calls.items()}, rounds or self.rounds)
 
@@ -202,7 +246,21 @@ class Benchmark:
         )
 
 
-GROUPS = ("prefill", "decode", "streams", "avx2", "threads", "phi", "pair", "sizes", "memory", "chain")
+GROUPS = (
+    "prefill",
+    "decode",
+    "streams",
+    "avx2",
+    "threads",
+    "phi",
+    "pair",
+    "sizes",
+    "memory",
+    "chain",
+    "pytorch",
+    "training",
+    "token",
+)
 
 
 def prepare_process() -> None:

@@ -10,7 +10,8 @@ require("torch")
 from mhc_exporters.checkpoint.report import Check, CheckFailedError, ExportReport
 from mhc_exporters.export.exporting import export
 from mhc_exporters.ops.functional import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
-from mhc_exporters.ops.hyper_connection import HyperConnection
+from mhc_exporters.ops.hyper_connection import HyperConnection, MhcSite
+from mhc_exporters.ops.streams import GatedCollapse, collapse_streams, expand_streams
 
 if TYPE_CHECKING:
     from mhc_exporters.checkpoint.exporting import export_checkpoint as export_checkpoint
@@ -20,7 +21,11 @@ __all__ = [
     "Check",
     "CheckFailedError",
     "ExportReport",
+    "GatedCollapse",
     "HyperConnection",
+    "MhcSite",
+    "collapse_streams",
+    "expand_streams",
     "export",
     "mhc_post",
     "mhc_pre",

@@ -128,4 +128,4 @@ def test_a_library_that_does_not_load_is_named(tmp_path, monkeypatch):
     (tmp_path / "broken.so").write_text("not a library")
     monkeypatch.setattr(library, "get_library_path", lambda: str(tmp_path / "broken.so"))
     with pytest.raises(mhc_onnx.MhcError, match=r"Cannot load .*broken\.so.*Install"):
-        library._library.__wrapped__()
+        library.load_library.__wrapped__()

@@ -1,6 +1,7 @@
 """Our nodes as models, and any model as a call through onnxruntime that copies and allocates no input or output."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from unittest import mock
@@ -15,7 +16,7 @@ from harness.timing import CORES
 from harness.workloads import Workload
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import make_node
-from mhc_onnx import get_library_path
+from mhc_onnx import Session, get_library_path
 
 Call = Callable[[], Sequence[Tensor]]
 
@@ -62,17 +63,30 @@ def _constant(name: str, tensor: Tensor) -> ir.Value:
     return ir.val(name, const_value=ir.tensor(tensor.numpy()))
 
 
-def ours(workload: Workload, threads: int = 1, isa: str | None = None, feed_phi: bool = False) -> Call:
-    """One node, checked against float64."""
-    feeds = workload.inputs if feed_phi else workload.feeds
+def _one_node(workload: Workload, feeds: Sequence[Tensor]) -> onnx.ModelProto:
     values = [
         (declare if index < len(feeds) else _constant)(port.name, tensor)
         for index, (port, tensor) in enumerate(zip(workload.operator.inputs, workload.inputs, strict=True))
     ]
     node = make_node(workload.operator, values, {"hc_mult": workload.streams}, "site")
+    return model_of(values[: len(feeds)], [node])
+
+
+def ours(workload: Workload, threads: int = 1, isa: str | None = None, feed_phi: bool = False) -> Call:
+    """One node, checked against float64."""
+    feeds = workload.inputs if feed_phi else workload.feeds
     with mock.patch.dict(os.environ, {"MHC_ONNX_ISA": isa} if isa else {}):
-        call = bind(model_of(values[: len(feeds)], [node]), feeds, workload.empty_outputs(), threads)
+        call = bind(_one_node(workload, feeds), feeds, workload.empty_outputs(), threads)
     workload.check("ours", call())
+    return call
+
+
+def through_session(workload: Workload) -> Call:
+    """The same node through `Session.run`, which takes arrays and makes new ones."""
+    session = Session(_one_node(workload, workload.feeds), threads=1)
+    ports = zip(workload.operator.inputs, workload.feeds, strict=False)
+    call = functools.partial(session.run, None, {port.name: ir.tensor(feed).numpy() for port, feed in ports})
+    workload.check("Session.run", [output.astype("float32") for output in call()])
     return call
 
 
@@ -90,7 +104,7 @@ def post_then_pre(pre: Workload) -> Call:
     return call
 
 
-def chain(pre: Workload, pairs: int) -> Call:
+def chain(pre: Workload, pairs: int, threads: int = 1) -> Call:
     """Pre and Post in turn, each pair with its own phi, and h_in standing in for the sublayer's output."""
     n, (x,) = pre.streams, pre.feeds
     first = streams = declare("x", x)
@@ -106,7 +120,7 @@ def chain(pre: Workload, pairs: int) -> Call:
         write = make_node(schema.POST, [streams, reshape.outputs[0], h_in, h_post], {}, f"post{index}")
         nodes += [read, reshape, write]
         streams = write.outputs[0]
-    call = bind(model_of([first], nodes), [x], [torch.zeros_like(x)])
+    call = bind(model_of([first], nodes), [x], [torch.zeros_like(x)], threads)
     if not call()[0].isfinite().all():
         raise AssertionError("the chain overflowed")
     return call

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from mhc_exporters.ops import npu_kernels
+from mhc_exporters.ops import cpu_kernels, npu_kernels
 from mhc_onnx.torch import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from support import stand_in_vendor
 from support.operators import OPERATORS, case_id, expected_outputs, random_inputs
+from support.torch_cases import random_block
 
 PRE_SINKHORN, PREMIX, PRE, POST = OPERATORS
 FUNCTIONS = dict(zip(OPERATORS, (mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix, mhc_pre, mhc_post), strict=True))
@@ -29,6 +30,7 @@ def pretend(monkeypatch):
 
     def pretend(chip):
         monkeypatch.setattr(npu_kernels, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(cpu_kernels, "STREAM_TYPES", ())
         monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: chip, raising=False)
         forget()
 
@@ -141,3 +143,18 @@ def test_without_the_vendors_package_it_warns_once_and_goes_on(pretend, monkeypa
         for _ in range(2):
             call(POST, (2, 4, 128))
     assert len(warned) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [False, True])
+def test_a_compiled_graph_calls_the_kernels_unless_it_needs_gradients(pretend, training):
+    block = random_block(128).half()
+    x = torch.randn(3, 4, 128).half()
+    expected = block(x)
+    pretend(A2)
+    torch.compiler.reset()
+    with torch.set_grad_enabled(training):
+        y = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
+    assert [name for name, _, _ in stand_in_vendor.calls] == ([] if training else ["mhc_pre_sinkhorn", "mhc_post"])
+    assert y.requires_grad == training
+    torch.testing.assert_close(y, expected, rtol=0, atol=2**-7)

@@ -11,6 +11,7 @@
 #include "kernels.h"
 #include "tensor.h"
 #include "twin.h"
+#include "twin_backward.h"
 
 namespace {
 
@@ -451,6 +452,118 @@ void ConcurrentCalls(Kernels set) {
   Expect(std::count(same, same + 4, true) == 4, "concurrent calls disturb each other");
 }
 
+// Few tokens with a large phi are shared out by columns, once a call has shown that other threads exist.
+void BitsIgnoreSplitColumns(Kernels set) {
+  ForEachFormat([&](Storage storage, PhiKind kind) {
+    for (Shape shape : {Shape{1, 4, 2305}, Shape{2, 4, 2048}, Shape{1, 7, 449}}) {
+      const Problem problem(set, shape, storage, kind, 1);
+      const Outputs want = problem.Run();
+      for (auto pool : {OnNewThreads, OnNewThreads, OneAfterAnother}) {
+        Expect(SameBits(problem.Run(SIZE_MAX, {pool, nullptr}), want), "bits depend on the split of the columns");
+      }
+    }
+  });
+}
+
+// Of x (twice: through Pre and through Post), phi, alpha, bias, the premix, h_res, h_out and h_post, in that order.
+std::vector<Tensor> Gradients(const Problem& problem, const Outputs& upstream, mhc::Threads threads = {}) {
+  const auto [tokens, n, width] = problem.shape;
+  std::vector<Tensor> grads;
+  for (const Tensor* input : {&problem.x, &problem.x, &problem.phi, &problem.alpha, &problem.bias, &problem.weights,
+                              &problem.matrices, &problem.h_out, &problem.weights}) {
+    grads.emplace_back(input->size(), input->storage(), problem.output_offset);
+  }
+  const Outputs out(problem.shape, problem.storage, 0);
+  const Tensor normalised(tokens * n * (n + 2), kFloat32, 0), rms(tokens, kFloat32, 0);
+  mhc::PreArgs pre = problem.PreArgs(out, 0, tokens);
+  pre.normalised = normalised.floats(), pre.rms = rms.floats();
+  problem.kernels.Pre(pre, threads);
+  problem.kernels.PreBackward(
+      {pre, upstream.h_in.at(0), upstream.h_post.floats(), upstream.h_res.floats(), upstream.h_pre.floats(),
+       grads[0].at(0), grads[2].floats(), grads[3].floats(), grads[4].floats(), grads[5].floats()},
+      threads);
+  problem.kernels.PostBackward({problem.PostArgs(out, 0, tokens), upstream.y.at(0), grads[1].at(0), grads[6].floats(),
+                                grads[7].at(0), grads[8].floats()},
+                               threads);
+  for (const Tensor& grad : grads) Expect(grad.LeadIsIntact(), "wrote before a gradient");
+  return grads;
+}
+
+Outputs RandomGradients(const Problem& problem) {
+  Outputs upstream(problem.shape, problem.storage, problem.output_offset);
+  for (Tensor* tensor : {&upstream.h_in, &upstream.h_post, &upstream.h_res, &upstream.h_pre, &upstream.y}) {
+    *tensor = Tensor(Random(tensor->size()), tensor->storage(), problem.output_offset);
+  }
+  return upstream;
+}
+
+// Every value must have been written. The first, the last and two between are compared with slopes.
+void ExpectAccurateGradients(Problem problem) {
+  const Outputs upstream = RandomGradients(problem);
+  const std::vector<Tensor> grads = Gradients(problem, upstream);
+  const size_t tokens = problem.shape.tokens;
+  Tensor x(problem.x.values(), kFloat32, 0), h_out(problem.h_out.values(), kFloat32, 0);
+  const auto pre_loss = [&] {
+    const twin::PreResult result = twin::Pre(problem.PreArgs(upstream, 0, tokens), x.values());
+    return twin::Dot(result.h_in, upstream.h_in.values()) + twin::Dot(result.h_post, upstream.h_post.values()) +
+           twin::Dot(result.h_res, upstream.h_res.values()) + twin::Dot(result.h_pre, upstream.h_pre.values());
+  };
+  const auto post_loss = [&] {
+    return twin::Dot(twin::Post(problem.PostArgs(upstream, 0, tokens), x.values(), h_out.values()),
+                     upstream.y.values());
+  };
+  const auto expect = [&](const Tensor& grad, Tensor& input, auto loss, const std::string& name) {
+    double largest = 1e-6;  // with one stream, some gradients are zero
+    for (double value : grad.values()) {
+      if (!std::isfinite(value)) Expect(false, "the gradient of " + name + " was not written");
+      largest = std::max(largest, std::fabs(value));
+    }
+    for (size_t third = 0; third <= 3; ++third) {
+      const size_t i = (grad.size() - 1) * third / 3;
+      const double want = twin::Slope(input, i, loss), slack = 1e-4 * largest;
+      Expect(Round(want - slack, grad.storage()) <= grad[i] && grad[i] <= Round(want + slack, grad.storage()),
+             "the gradient of " + name + " is off at " + std::to_string(i));
+    }
+  };
+  expect(grads[0], x, pre_loss, "Pre's x");
+  expect(grads[1], x, post_loss, "Post's x");
+  expect(grads[2], problem.phi, pre_loss, "phi");
+  expect(grads[3], problem.alpha, pre_loss, "alpha");
+  expect(grads[4], problem.bias, pre_loss, "bias");
+  if (problem.has_premix) expect(grads[5], problem.weights, pre_loss, "the premix");
+  expect(grads[6], problem.matrices, post_loss, "h_res");
+  expect(grads[7], h_out, post_loss, "h_out");
+  expect(grads[8], problem.weights, post_loss, "h_post");
+}
+
+void GradientsAtEveryEdge(Kernels set) {
+  size_t variant = 0;
+  for (Shape shape : {Shape{1, 4, 1}, Shape{2, 4, 64}, Shape{9, 4, 33}, Shape{27, 2, 71}, Shape{3, 1, 1029},
+                      Shape{2, 3, 31}, Shape{1, 16, 9}}) {
+    for (Storage storage : kStorages) {
+      Problem problem(set, shape, storage, PhiKind::kPlain, ++variant % 5);
+      problem.has_premix = variant % 2;
+      problem.options.sinkhorn = variant % 7;
+      problem.options.hc_eps = variant % 4 ? 1e-3f : 0.0f;
+      problem.options.num_iters = 3;
+      ExpectAccurateGradients(std::move(problem));
+    }
+  }
+}
+
+// Gradients of 4 MiB are written past the cache if they are aligned, which the second run's are not.
+void GradientBitsIgnoreThreadsAndAlignment(Kernels set) {
+  for (auto [storage, tokens] : {std::pair<Storage, size_t>{kFloat32, 241}, {kBFloat16, 31}}) {
+    Problem problem(set, {tokens, 4, 1088}, storage, PhiKind::kPlain);
+    const Outputs upstream = RandomGradients(problem);
+    const std::vector<Tensor> want = Gradients(problem, upstream);
+    problem.output_offset = 3;
+    const std::vector<Tensor> got = Gradients(problem, upstream, {OnNewThreads, nullptr});
+    for (size_t i = 0; i < got.size(); ++i)
+      Expect(SameBits(got[i], want[i], 0, got[i].size()), "a gradient's bits differ");
+  }
+}
+
 constexpr void (*kChecks[])(Kernels) = {
     EveryTail,
     EveryAlignment,
@@ -472,6 +585,9 @@ constexpr void (*kChecks[])(Kernels) = {
     NanBitsIgnoreBatchAndAlignment,
     LargeOutputs,
     ConcurrentCalls,
+    BitsIgnoreSplitColumns,
+    GradientsAtEveryEdge,
+    GradientBitsIgnoreThreadsAndAlignment,
 };
 
 }  // namespace

@@ -11,8 +11,11 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks/cpu.py"
 
 @pytest.mark.slow
 def test_benchmark_prints_its_rows():
-    options = ["prefill", "threads", "phi", "pair", "chain", "--no-peers", "--width", "64", "--rounds", "1"]
+    groups = ["prefill", "threads", "phi", "pair", "chain", "pytorch", "training", "token"]
+    options = [*groups, "--no-peers", "--width", "64", "--rounds", "1"]
     result = subprocess.run([sys.executable, BENCHMARK, *options], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     for row in ("Pre bfloat16 T=1024", "Post float32 T=1024", "bfloat16 phi", "Post, Pre", "86 pairs bfloat16 T=512"):
+        assert row in result.stdout
+    for row in ("PyTorch pair float32 T=1", "and back", "times x", "Session.run"):
         assert row in result.stdout

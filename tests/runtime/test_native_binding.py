@@ -69,7 +69,8 @@ def test_our_slice_of_the_abi_matches_the_real_header(compile_cpp, tmp_path):
 def test_the_library_exports_only_its_entry_points_and_links_neither_python_nor_onnxruntime():
     require("nm", "readelf")
     symbols = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", get_library_path())
-    assert set(symbols.split()) == {"RegisterCustomOps", "MhcInstructionSet", "MhcAvailableInstructionSet"}
+    for_torch = {"MhcPre", "MhcPost", "MhcPreBackward", "MhcPostBackward"}
+    assert set(symbols.split()) == {"RegisterCustomOps", "MhcInstructionSet", "MhcAvailableInstructionSet", *for_torch}
     needed = re.findall(r"Shared library: \[(.*)\]", output_of("readelf", "--dynamic", get_library_path(), LC_ALL="C"))
     assert needed
     assert not [name for name in needed if "python" in name or "onnx" in name]

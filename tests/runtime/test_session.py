@@ -220,3 +220,11 @@ def test_an_old_onnxruntime_is_told_both_versions(monkeypatch):
 
 def test_importing_the_package_imports_no_torch():
     subprocess.run([sys.executable, "-c", "import sys, mhc_onnx; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_bfloat16_output_may_be_asked_for_twice():
+    session = Session(chain_model(dtype=BFLOAT16))
+    name = session.get_outputs()[0].name
+    (expected,) = session.run(None, streams(BFLOAT16))
+    for got in session.run([name, name], streams(BFLOAT16)):
+        assert_same_bits(got, expected)

@@ -96,6 +96,8 @@ def _read_config(source: str, trust_remote_code: bool) -> Any:
         raise MhcError(f"'{source}' has no config.json. Name the folder of a transformers checkpoint.")
     _refuse_other_formats(source, settings)
     model_type = str(settings.get("model_type"))
+    if model_type.endswith("_with_mhc"):
+        from mhc_exporters import retrofit  # noqa: F401 (it tells transformers of these types)
     if model_type not in transformers.CONFIG_MAPPING and "auto_map" in settings and not trust_remote_code:
         raise MhcError(
             f"'{source}' is a {model_type} model, which needs the Python code that comes with it. "

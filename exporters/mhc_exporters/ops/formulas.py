@@ -1,11 +1,15 @@
 """The operators in plain PyTorch. Arithmetic is in the type of the gates; the streams are rounded once, at the end."""
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-__all__ = ["Gates", "gates", "post", "read", "sinkhorn"]
+from mhc_graph_ops.ops import schema
+
+__all__ = ["Gates", "gates", "post", "read", "run_formulas", "sinkhorn", "without_autocast"]
 
 
 class Gates(NamedTuple):
@@ -50,3 +54,24 @@ def read(x: Tensor, weights: Tensor) -> Tensor:
 def post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
     """y[i] = h_post[i] * h_out + sum over j of h_res[j, i] * x[j]."""
     return (h_post.unsqueeze(-1) * h_out.unsqueeze(-2) + h_res.mT @ x.to(h_res.dtype)).to(x.dtype)
+
+
+def run_formulas(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
+    """The outputs of a whole operator, in port order."""
+    if operator is schema.POST:
+        return [post(*inputs)]
+    x, phi, alpha, bias, *premix = inputs
+    found = gates(x, phi, alpha, bias, attributes["hc_eps"], attributes["norm_eps"])
+    if operator is schema.PRE:
+        return [read(x, found.h_pre), found.h_post, found.res_logits.contiguous()]
+    h_res = sinkhorn(found.res_logits, attributes["num_iters"], attributes["hc_eps"])[1][-1].flatten(-2)
+    if premix:
+        return [read(x, premix[0]), found.h_post, h_res, found.h_pre]
+    return [read(x, found.h_pre), found.h_post, h_res]
+
+
+@contextlib.contextmanager
+def without_autocast(x: Tensor) -> Iterator[None]:
+    device = x.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else contextlib.nullcontext():
+        yield

@@ -5,6 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
+from mhc_exporters.ops import native
+from mhc_exporters.ops.cpu_kernels import can_skip_dispatcher
 from mhc_exporters.ops.registration import ops
 from mhc_graph_ops.ops import schema
 
@@ -14,6 +16,8 @@ HC_MULT = int(schema.PRE_SINKHORN.defaults["hc_mult"])
 NUM_ITERS = int(schema.PRE_SINKHORN.defaults["num_iters"])
 HC_EPS = schema.PRE_SINKHORN.defaults["hc_eps"]
 NORM_EPS = schema.PRE_SINKHORN.defaults["norm_eps"]
+
+_16_BIT_TYPES = (torch.float16, torch.bfloat16)
 
 
 def mhc_pre_sinkhorn(
@@ -44,8 +48,11 @@ def mhc_pre_sinkhorn(
     Returns:
         h_in [...,D] in the type of x; h_post [...,N] and the flat h_res [...,N*N] in float32.
     """
-    results = ops.pre_sinkhorn(x, *_widen(phi, alpha, bias), hc_mult, num_iters, hc_eps, norm_eps, False)
-    return results[0], results[1], results[2]
+    inputs = (x, *_widen(phi, alpha, bias))
+    attributes = (hc_mult, num_iters, hc_eps, norm_eps)
+    if can_skip_dispatcher(inputs):
+        return native.forward(schema.PRE_SINKHORN, inputs, attributes)
+    return ops.pre_sinkhorn(*inputs, *attributes, False)[:3]
 
 
 def mhc_pre_sinkhorn_premix(
@@ -64,7 +71,11 @@ def mhc_pre_sinkhorn_premix(
     Returns:
         h_in, h_post, the flat h_res, and this sublayer's h_pre [...,N] for the next one.
     """
-    return ops.pre_sinkhorn_premix(x, *_widen(phi, alpha, bias), premix, hc_mult, num_iters, hc_eps, norm_eps)
+    inputs = (x, *_widen(phi, alpha, bias), premix)
+    attributes = (hc_mult, num_iters, hc_eps, norm_eps)
+    if can_skip_dispatcher(inputs):
+        return native.forward(schema.PRE_SINKHORN_PREMIX, inputs, attributes)
+    return ops.pre_sinkhorn_premix(*inputs, *attributes)
 
 
 def mhc_pre(
@@ -75,7 +86,10 @@ def mhc_pre(
     Returns:
         h_in, h_post, and h_res as raw logits, [...,N,N].
     """
-    return ops.pre(x, *_widen(phi, alpha, bias), hc_eps, norm_eps)
+    inputs = (x, *_widen(phi, alpha, bias))
+    if can_skip_dispatcher(inputs):
+        return native.forward(schema.PRE, inputs, (hc_eps, norm_eps))
+    return ops.pre(*inputs, hc_eps, norm_eps)
 
 
 def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
@@ -87,6 +101,8 @@ def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         h_out: the sublayer's output, [...,D], in the type of x. Under autocast it is cast to that type.
         h_post: float32, [...,N].
     """
+    if can_skip_dispatcher((x, h_res, h_out, h_post)) and h_out.dtype is x.dtype:
+        return native.forward(schema.POST, (x, h_res, h_out, h_post), ())[0]
     if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
         h_out = h_out.to(x.dtype)
     if x.dim() >= 3 and h_res.dim() == x.dim() - 1:
@@ -102,4 +118,4 @@ def _stream_count(x: Tensor) -> int:
 
 
 def _widen(*weights: Tensor) -> list[Tensor]:
-    return [weight.float() if weight.dtype in (torch.float16, torch.bfloat16) else weight for weight in weights]
+    return [weight.float() if weight.dtype in _16_BIT_TYPES else weight for weight in weights]

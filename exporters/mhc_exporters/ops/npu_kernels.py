@@ -18,7 +18,7 @@ from mhc_ascend.chips.names import find_chip
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
-__all__ = ["run_on_npu"]
+__all__ = ["has_kernel", "run_on_npu", "with_rank_4"]
 
 DEVICE_TYPE = "npu"
 
@@ -38,10 +38,21 @@ def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: 
     inputs = [tensor.contiguous() if torch.is_grad_enabled() else tensor.detach().contiguous() for tensor in inputs]
     if _needs_gradient(*inputs) and not _has_backward(family, operator, x):
         return None
-    if x.dim() == 4:
-        return _CALLS[operator](*inputs, **attributes)
+    return with_rank_4(operator, inputs, functools.partial(_CALLS[operator], **attributes))
+
+
+def has_kernel(operator: schema.Operator, x: Tensor, attributes: Mapping[str, Any]) -> bool:
+    """Whether x is on an NPU whose forward kernel takes this call."""
+    family = _family(x.device) if x.device.type == DEVICE_TYPE else None
+    return family is not None and _within_limits(family, operator, x, attributes)
+
+
+def with_rank_4(operator: schema.Operator, inputs: Sequence[Tensor], call: Callable[..., _Results]) -> _Results:
+    """Gives `call` a batch axis, if x has none."""
+    if inputs[0].dim() == 4:
+        return call(*inputs)
     ports = zip(operator.inputs, inputs, strict=True)
-    results = _CALLS[operator](*(t[None] if "..." in port.layout else t for port, t in ports), **attributes)
+    results = call(*(tensor[None] if "..." in port.layout else tensor for port, tensor in ports))
     return None if results is None else [result.squeeze(0) for result in results]
 
 
@@ -59,10 +70,11 @@ def _within_limits(family: Family, operator: schema.Operator, x: Tensor, attribu
         return False
     if "num_iters" in attributes and attributes["hc_eps"] == 0:
         return False  # the vendor's Sinkhorn can then give NaN
-    if not all(limit.is_met for limit in kernel.limits(x.shape[-2], x.shape[-1], attributes.get("num_iters"))):
+    streams, width = map(int, x.shape[-2:])  # torch.compile may have made them symbols
+    if not all(limit.is_met for limit in kernel.limits(streams, width, attributes.get("num_iters"))):
         return False
     early_widths = kernel.widths_of_every_revision
-    return early_widths is None or x.shape[-1] in early_widths or _takes_any_width(x.shape[-1])
+    return early_widths is None or width in early_widths or _takes_any_width(width)
 
 
 @functools.cache

@@ -1,18 +1,20 @@
 """The registered operators, `torch.ops.mhc.*`.
 
-Each has one composite kernel, which gives it autograd and torch.compile, and which writes an ONNX node instead when
-the dynamo exporter runs it. The call therefore survives in an ExportedProgram and needs no translation table.
+Each has one composite kernel, which chooses among the vendor's kernels, ours and the formulas, and which writes an ONNX
+node instead when the dynamo exporter runs it. The call therefore survives in an ExportedProgram and needs no
+translation table.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.onnx import symbolic_helper
 
-from mhc_exporters.ops import formulas, symbolic
+from mhc_exporters.ops import formulas, sharding, symbolic
+from mhc_exporters.ops.cpu_kernels import run_on_cpu
+from mhc_exporters.ops.npu_graph import run_in_npu_graph
 from mhc_exporters.ops.npu_kernels import run_on_npu
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
@@ -35,55 +37,26 @@ def _check(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapp
     operator.check_shapes([tensor.shape for tensor in inputs], attributes, operator.name)
 
 
-@contextlib.contextmanager
-def _without_autocast(x: Tensor) -> Iterator[None]:
-    device = x.device.type
-    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else contextlib.nullcontext():
-        yield
-
-
-def _run(
-    operator: schema.Operator,
-    inputs: Sequence[Tensor],
-    attributes: Mapping[str, Any],
-    formula: Callable[..., Sequence[Tensor]],
-) -> Sequence[Tensor]:
+def _run(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Sequence[Tensor]:
     """Every call comes through here, to become a node or be computed."""
     _check(operator, inputs, attributes)
     if symbolic.is_dynamo_export(inputs[0]):
         return symbolic.dynamo_node(operator, inputs, attributes)
-    with _without_autocast(inputs[0]):
-        return run_on_npu(operator, inputs, attributes) or formula(*inputs, **attributes)
-
-
-def _pre_formula(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float, norm_eps: float) -> list[Tensor]:
-    gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
-    return [formulas.read(x, gates.h_pre), gates.h_post, gates.res_logits.contiguous()]
-
-
-def _pre_sinkhorn_formula(
-    x: Tensor,
-    phi: Tensor,
-    alpha: Tensor,
-    bias: Tensor,
-    premix: Tensor | None = None,
-    *,
-    hc_mult: int,
-    num_iters: int,
-    hc_eps: float,
-    norm_eps: float,
-) -> list[Tensor]:
-    gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
-    h_res = formulas.sinkhorn(gates.res_logits, num_iters, hc_eps)[1][-1].flatten(-2)
-    if premix is None:
-        return [formulas.read(x, gates.h_pre), gates.h_post, h_res]
-    return [formulas.read(x, premix), gates.h_post, h_res, gates.h_pre]
+    if sharding.are_distributed(inputs):
+        return sharding.run_on_shards(operator, inputs, lambda shards: _run(operator, shards, attributes))
+    with formulas.without_autocast(inputs[0]):
+        return (
+            run_in_npu_graph(operator, inputs, attributes)
+            or run_on_npu(operator, inputs, attributes)
+            or run_on_cpu(operator, inputs, attributes)
+            or formulas.run_formulas(operator, inputs, attributes)
+        )
 
 
 def _intermediates(inputs: Sequence[Tensor], num_iters: int, hc_eps: float, norm_eps: float) -> list[Tensor]:
     """h_pre, hc_before_norm, inv_rms, sum_out and norm_out, in the vendor's order and shapes."""
     x, phi, alpha, bias = inputs
-    with _without_autocast(x):
+    with formulas.without_autocast(x):
         gates = formulas.gates(x, phi, alpha, bias, hc_eps, norm_eps)
         sums, matrices = formulas.sinkhorn(gates.res_logits, num_iters, hc_eps)
     return [gates.h_pre, gates.projected, gates.inv_rms, torch.stack(sums), torch.stack(matrices)]
@@ -93,19 +66,19 @@ def _pre_sinkhorn(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *argument
     hc_mult, num_iters, hc_eps, norm_eps, out_flag = arguments
     inputs = (x, phi, alpha, bias)
     attributes = {"hc_mult": hc_mult, "num_iters": num_iters, "hc_eps": hc_eps, "norm_eps": norm_eps}
-    results = _run(schema.PRE_SINKHORN, inputs, attributes, _pre_sinkhorn_formula)
+    results = _run(schema.PRE_SINKHORN, inputs, attributes)
     if out_flag:
         return (*results, *_intermediates(inputs, num_iters, hc_eps, norm_eps))
     return (*results, *(phi.new_empty(0) for _ in range(_INTERMEDIATES)))
 
 
-def _kernel(operator: schema.Operator, formula: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+def _kernel(operator: schema.Operator) -> Callable[..., Any]:
     """The kernel of an operator whose arguments are just the node's inputs and attributes."""
 
     def kernel(*arguments: Any) -> Any:
         count = len(operator.inputs)
         attributes = dict(zip(operator.defaults, arguments[count:], strict=True))
-        results = _run(operator, arguments[:count], attributes, formula)
+        results = _run(operator, arguments[:count], attributes)
         return results[0] if len(results) == 1 else tuple(results)
 
     return kernel
@@ -154,17 +127,17 @@ _register(
 )
 _register(
     f"pre_sinkhorn_premix({_PRE_INPUTS}, Tensor premix, {_SINKHORN_ATTRIBUTES}) -> (Tensor, Tensor, Tensor, Tensor)",
-    _kernel(schema.PRE_SINKHORN_PREMIX, _pre_sinkhorn_formula),
+    _kernel(schema.PRE_SINKHORN_PREMIX),
     _legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
 )
 _register(
     f"pre({_PRE_INPUTS}, float hc_eps, float norm_eps) -> (Tensor, Tensor, Tensor)",
-    _kernel(schema.PRE, _pre_formula),
+    _kernel(schema.PRE),
     _legacy_symbolic(schema.PRE),
 )
 _register(
     "post(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> Tensor",
-    _kernel(schema.POST, lambda *inputs: [formulas.post(*inputs)]),
+    _kernel(schema.POST),
     _legacy_symbolic(schema.POST),
 )
 _register(

@@ -19,4 +19,6 @@ inline Buffer TryAllocate(size_t bytes) {
   return Buffer(::operator new(bytes, std::align_val_t{kCacheLine}, std::nothrow));
 }
 
+inline Buffer Allocate(size_t bytes) { return Buffer(::operator new(bytes, std::align_val_t{kCacheLine})); }
+
 }  // namespace mhc

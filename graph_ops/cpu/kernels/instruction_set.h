@@ -37,6 +37,23 @@ struct Phi {
   const bool* is_zero_row;  // [M]: the rows left out; null if there are none
 };
 
+// A Pre of one tile of tokens at most, whose threads share out phi's columns instead.
+struct ColumnSplit {
+  size_t groups;         // of columns; a thread takes whole ones
+  size_t partial_bytes;  // for the sums of every chunk
+};
+
+// For each token, grad_x[j] = read[j] * grad_h_in + own * x[j] + sum over m of projected[m] * phi[m,j].
+// And grad_phi[m] = sum over the tokens of projected[m] * x.
+struct PreFactors {
+  float* projected;  // [T,M]
+  float* read;       // [T,N]
+  float* own;        // [T]
+};
+
+// Pre's backward pass works on strips of one stream's columns.
+constexpr size_t kStripColumns = 1024;
+
 struct InstructionSet {
   const char* name;
   size_t tile_tokens;  // Pre is fastest on multiples of this
@@ -46,6 +63,17 @@ struct InstructionSet {
   // These work until the queue is empty. `bypass_cache` asks for non-temporal stores.
   void (*pre)(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t block_tokens, void* scratch);
   void (*post)(const PostArgs& args, TokenQueue& queue, bool bypass_cache);
+
+  ColumnSplit (*split_columns)(const Phi& phi, size_t tokens);
+  void (*project_groups)(const PreArgs& args, const Phi& phi, Range groups, void* scratch, void* partials);
+  void (*finish_pre)(const PreArgs& args, const Phi& phi, void* scratch, const void* partials);
+
+  // grad_read[j] = grad_h_in . x[j]
+  void (*read_backward)(const PreBackwardArgs& args, size_t token, float* grad_read);
+  size_t (*strip_scratch_bytes)(size_t streams);
+  void (*strip_backward)(const PreBackwardArgs& args, const PreFactors& factors, size_t stream, Range columns,
+                         bool bypass_cache, void* scratch);
+  void (*post_backward)(const PostBackwardArgs& args, Range tokens, bool bypass_cache);
 };
 
 extern const InstructionSet kAvx512, kAvx2, kNeon, kPortable;

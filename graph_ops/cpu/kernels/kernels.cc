@@ -1,51 +1,31 @@
-// The policies around the kernels: blocks, threads and scratch memory.
+// The policies around the forward kernels: blocks, threads and scratch memory.
 #include "kernels.h"
 
 #include <algorithm>
-#include <atomic>
 #include <new>
-#include <thread>
 
 #include "buffer.h"
 #include "instruction_set.h"
 #include "packed_phi.h"
 #include "token_queue.h"
+#include "workers.h"
 
 namespace mhc {
 namespace {
 
-// Waking a thread costs a few microseconds, so each must get at least this much to do.
-constexpr size_t kMinMultiplyAddsPerWorker = 1 << 20;
-constexpr size_t kMinBytesPerWorker = 256 << 10;
-// A larger y will have left the cache before anything reads it.
-constexpr size_t kBypassCacheBytes = 4 << 20;
 // Pre reads phi once per block of this many tokens.
 constexpr size_t kBlockTokens = 48;
 
-size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
-
-size_t CountWorkers(const Threads& threads, size_t worthwhile) {
-  static const size_t cpus = std::max(1u, std::thread::hardware_concurrency());
-  return threads.parallel_for ? std::clamp<size_t>(worthwhile, 1, cpus) : 1;
-}
-
-// A pool does not tell its size, and splitting work for a pool of one wastes time. So each caller remembers whether any
-// other thread took a task of its last call.
-thread_local bool was_helped = true;
-
-size_t ExpectWorkers(size_t workers) { return was_helped ? workers : 1; }
-
-template <class Work>
-void RunWorkers(const Threads& threads, size_t workers, Work work) {
-  if (workers == 1) return work();
-  std::atomic<bool> is_helped{false};
-  auto task = [&, caller = std::this_thread::get_id()] {
-    if (std::this_thread::get_id() != caller) is_helped = true;
-    work();
-  };
-  threads.parallel_for(
-      threads.pool, [](void* data, size_t) { (*static_cast<decltype(task)*>(data))(); }, &task, workers);
-  was_helped = is_helped;
+// A few tokens spend their time on reading phi, so the threads share out its columns. Each chunk's sums are kept apart
+// and then added in order, which gives the bits of one thread.
+void PreByColumns(const InstructionSet& set, const PreArgs& args, const Phi& phi, const Threads& threads,
+                  size_t workers) {
+  const size_t scratch_bytes = set.scratch_bytes(phi, args.shape.streams, args.shape.tokens);
+  const ColumnSplit split = set.split_columns(phi, args.shape.tokens);
+  const Buffer partials = Allocate(split.partial_bytes);
+  ShareOut(threads, workers, split.groups, split.groups, scratch_bytes,
+           [&](Range groups, void* scratch) { set.project_groups(args, phi, groups, scratch, partials.get()); });
+  set.finish_pre(args, phi, Allocate(scratch_bytes).get(), partials.get());
 }
 
 }  // namespace
@@ -57,8 +37,12 @@ void Kernels::Pre(const PreArgs& args, const Threads& threads) const {
   const Phi phi = args.packed_phi ? args.packed_phi->phi
                                   : Phi{PhiFormat::kPlain, n * (n + 2), n * args.shape.width, args.phi, nullptr};
   const size_t block = std::min(tokens, CeilDiv(kBlockTokens, tile) * tile);
+  const size_t weights = phi.rows * phi.columns;
+  const bool is_one_tile = tokens <= tile;
   const size_t workers = CountWorkers(
-      threads, std::min(CeilDiv(tokens, tile), tokens * phi.rows * phi.columns / kMinMultiplyAddsPerWorker));
+      threads, is_one_tile ? weights / kMinWeightsPerWorker
+                           : std::min(CeilDiv(tokens, tile), tokens * weights / kMinMultiplyAddsPerWorker));
+  if (is_one_tile && ExpectWorkers(workers) > 1) return PreByColumns(*set_, args, phi, threads, workers);
 
   TokenQueue queue(tokens, tile, block, ExpectWorkers(workers));
   RunWorkers(threads, workers, [&] {
@@ -72,7 +56,7 @@ void Kernels::Pre(const PreArgs& args, const Threads& threads) const {
 
 void Kernels::Post(const PostArgs& args, const Threads& threads) const {
   const Shape& shape = args.shape;
-  const size_t token_bytes = shape.streams * shape.width * (args.storage == Storage::kFloat32 ? 4 : 2);
+  const size_t token_bytes = shape.streams * shape.width * ElementBytes(args.storage);
   const size_t bytes = shape.tokens * token_bytes;
   if (bytes == 0 || !args.y) return;
   const size_t workers = CountWorkers(threads, std::min(shape.tokens, bytes / kMinBytesPerWorker));

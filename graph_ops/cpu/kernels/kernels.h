@@ -14,7 +14,7 @@ namespace mhc {
 
 constexpr size_t kMaxStreams = 16;
 
-// The element type of x, h_in, h_out and y. Everything else is float32.
+// The element type of x, h_in, h_out and y, and of their gradients. Everything else is float32.
 enum class Storage { kFloat32, kFloat16, kBFloat16 };
 
 struct Shape {
@@ -55,6 +55,26 @@ struct PreArgs {
   float* h_post = nullptr;  // [T,N]
   float* h_res = nullptr;   // [T,N,N]
   float* h_pre = nullptr;   // [T,N]
+
+  // What the backward pass needs besides the inputs.
+  float* normalised = nullptr;  // [T,M]: phi.x / rms
+  float* rms = nullptr;         // [T]
+};
+
+// The gradients of a Pre's inputs. Like those of a Post, their bits do not depend on the threads.
+struct PreBackwardArgs {
+  PreArgs forward;  // with `phi` set, and `normalised` and `rms` as it left them; its other outputs are not read
+
+  const void* grad_h_in = nullptr;     // [T,D]
+  const float* grad_h_post = nullptr;  // [T,N]
+  const float* grad_h_res = nullptr;   // [T,N,N]
+  const float* grad_h_pre = nullptr;   // [T,N], or null for zeros
+
+  void* grad_x = nullptr;        // [T,N,D], or null
+  float* grad_phi = nullptr;     // [M,N*D], or null
+  float* grad_alpha = nullptr;   // [3]
+  float* grad_bias = nullptr;    // [M]
+  float* grad_premix = nullptr;  // [T,N]; written only if there is a premix
 };
 
 // MhcPost.
@@ -68,6 +88,17 @@ struct PostArgs {
   const float* h_post = nullptr;  // [T,N]
 
   void* y = nullptr;  // [T,N,D], or null
+};
+
+struct PostBackwardArgs {
+  PostArgs forward;  // its y is not read
+
+  const void* grad_y = nullptr;  // [T,N,D]
+
+  void* grad_x = nullptr;        // [T,N,D]
+  float* grad_h_res = nullptr;   // [T,N,N]
+  void* grad_h_out = nullptr;    // [T,D]
+  float* grad_h_post = nullptr;  // [T,N]
 };
 
 struct InstructionSet;
@@ -89,6 +120,8 @@ class Kernels {
                                         bool sinkhorn = false) const;
   void Pre(const PreArgs& args, const Threads& threads = {}) const;
   void Post(const PostArgs& args, const Threads& threads = {}) const;
+  void PreBackward(const PreBackwardArgs& args, const Threads& threads = {}) const;
+  void PostBackward(const PostBackwardArgs& args, const Threads& threads = {}) const;
 
  private:
   explicit Kernels(const InstructionSet& set) : set_(&set) {}

@@ -1,4 +1,4 @@
-add_library(mhc_onnx_ops MODULE custom_op.cc library.cc node.cc operators.cc shapes.cc)
+add_library(mhc_onnx_ops MODULE custom_op.cc library.cc node.cc operators.cc shapes.cc ../torch/calls.cc)
 target_link_libraries(mhc_onnx_ops PRIVATE mhc_kernels)
 
 # Hidden visibility alone would still export the standard library's templates.

@@ -8,35 +8,34 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state
 
 from mhc_graph_ops.io.tensor_files import BFLOAT16
 
 __all__ = ["run_with_bfloat16"]
 
 _BFLOAT16_CODE = onnx.TensorProto.BFLOAT16
+_FLOAT_CODES = {BFLOAT16: _BFLOAT16_CODE, np.dtype(np.float32): onnx.TensorProto.FLOAT}
+
+_value_of_type = onnxruntime_pybind11_state.OrtValue.ortvalue_from_numpy_with_onnx_type
 
 
 def run_with_bfloat16(
     session: ort.InferenceSession, names: Sequence[str], feeds: Mapping[str, Any]
 ) -> list[np.ndarray]:
     """As `session.run`, for tensors only. Nothing is copied, so the feeds must be dense."""
-    binding = session.io_binding()
-    arrays = {name: np.asarray(feed) for name, feed in feeds.items()}
-    for name, array in arrays.items():
-        if array.dtype == BFLOAT16:
-            value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16_CODE)
-        else:  # not bind_cpu_input, which does not find an input that has a default
-            value = ort.OrtValue.ortvalue_from_numpy(array)
-        binding.bind_ortvalue_input(name, value)
-    distinct = list(dict.fromkeys(names))
-    for name in distinct:
-        binding.bind_output(name)
-    session.run_with_iobinding(binding)
-    # By index: iterating ends in a C++ exception, which takes longer than a small model does.
-    values = binding.get_outputs_as_ortvaluevector()
-    results = {name: _to_array(values[index]) for index, name in enumerate(distinct)}
+    # A value does not keep its array alive.
+    arrays = list(map(np.asarray, feeds.values()))
+    # onnxruntime's Python classes take longer than a small model does, so this uses the native ones behind them.
+    values = session._sess.run_with_ort_values(dict(zip(feeds, map(_to_value, arrays), strict=True)), names, None)
+    # By index: iterating ends in a C++ exception, which is slow too.
     # An input that is also an output comes back in memory that it does not own.
-    return [results[name].copy() if name in feeds else results[name] for name in names]
+    return [_to_array(values[i]).copy() if name in feeds else _to_array(values[i]) for i, name in enumerate(names)]
+
+
+def _to_value(array: np.ndarray) -> Any:
+    code = _FLOAT_CODES.get(array.dtype)
+    return _value_of_type(array, code) if code else ort.OrtValue.ortvalue_from_numpy(array)._get_c_value()
 
 
 class _Memory:

@@ -9,7 +9,7 @@ from pathlib import Path
 from mhc_graph_ops import runtime
 from mhc_graph_ops.errors import MhcError, first_line
 
-__all__ = ["available_instruction_sets", "get_library_path", "instruction_set"]
+__all__ = ["available_instruction_sets", "get_library_path", "instruction_set", "load_library"]
 
 _FILE_NAME = "libmhc_onnx_ops.so"
 
@@ -25,7 +25,7 @@ def get_library_path() -> str:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def load_library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(get_library_path())
     except OSError as error:
@@ -38,13 +38,13 @@ def _library() -> ctypes.CDLL:
 
 def available_instruction_sets() -> list[str]:
     """Those of avx512, avx2, neon and portable that this CPU can run, best first."""
-    names = map(_library().MhcAvailableInstructionSet, itertools.count())
+    names = map(load_library().MhcAvailableInstructionSet, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 def instruction_set() -> str:
     """The instruction set that a session created now would use: the best, or the one that MHC_ONNX_ISA names."""
-    name = _library().MhcInstructionSet()
+    name = load_library().MhcInstructionSet()
     if name is None:
         raise MhcError(
             f"MHC_ONNX_ISA is {os.environ.get('MHC_ONNX_ISA')!r}, which this CPU cannot run; "

@@ -125,6 +125,7 @@ class _OneFile:
     def __init__(self, session: ort.InferenceSession) -> None:
         self.session = session
         self._inputs = Signature.of(self).inputs
+        self._input_names = {value.name for value in self._inputs}
         self._output_names = [output.name for output in self.get_outputs()]
         self._returns_bfloat16 = any(output.type == "tensor(bfloat16)" for output in self.get_outputs())
 
@@ -141,7 +142,8 @@ class _OneFile:
         return self.session.get_modelmeta()
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        require_inputs(self._inputs, feeds)
+        if not self._input_names <= feeds.keys():
+            require_inputs(self._inputs, feeds)
         names = list(output_names) if output_names else self._output_names
         feeds = {name: _dense(feed) for name, feed in feeds.items()}
         try:
@@ -237,8 +239,8 @@ def _is_bfloat16(feed: Any) -> bool:
 
 def _dense(feed: Any) -> Any:
     """onnxruntime reads an array's memory as it finds it, whatever its byte order and, on some paths, its strides."""
-    if isinstance(feed, np.generic):
-        return np.asarray(feed)
-    if not isinstance(feed, np.ndarray) or (feed.flags.carray and feed.dtype.isnative):
+    if not isinstance(feed, np.ndarray):
+        return np.asarray(feed) if isinstance(feed, np.generic) else feed
+    if feed.flags.carray and feed.dtype.isnative:
         return feed
     return np.require(feed, feed.dtype if feed.dtype.isnative else feed.dtype.newbyteorder("="), ["C", "A"])

@@ -41,9 +41,15 @@ Vec Spread(const BFloat16* from, size_t half) {
   return _mm256_castsi256_ps(_mm256_unpacklo_epi16(_mm256_setzero_si256(), two));
 }
 
-Vec GatherQuad(const float* from, size_t stride) {
-  const auto row = [&](size_t i) { return Spread(from + i * stride, 0); };
-  return _mm256_blend_ps(_mm256_blend_ps(row(0), row(1), 0x0c), _mm256_blend_ps(row(2), row(3), 0xc0), 0xf0);
+// A 4x4 transposition of 64-bit parts, half of which the loads do.
+void GatherQuads(const float* from, size_t stride, Vec (&quads)[4]) {
+  for (size_t half = 0; half < 2; ++half, from += 4) {
+    const auto rows = [&](size_t i) {
+      return _mm256_set_m128d(Load<__m128d>(from + (i + 2) * stride), Load<__m128d>(from + i * stride));
+    };
+    quads[2 * half] = _mm256_castpd_ps(_mm256_unpacklo_pd(rows(0), rows(1)));
+    quads[2 * half + 1] = _mm256_castpd_ps(_mm256_unpackhi_pd(rows(0), rows(1)));
+  }
 }
 
 Vec InRegister(Vec value) {

@@ -59,15 +59,21 @@ Vec Spread(const BFloat16* from, size_t half) {
   return _mm512_castsi512_ps(_mm512_unpacklo_epi16(_mm512_setzero_si512(), four));
 }
 
-Vec GatherQuad(const float* from, size_t stride) {
-  const __m512 two = _mm512_insertf32x4(SpreadBits(from), Load<__m128>(from + stride), 1);
-  return _mm512_insertf32x4(_mm512_insertf32x4(two, Load<__m128>(from + 2 * stride), 2),
-                            Load<__m128>(from + 3 * stride), 3);
-}
-
 Vec InRegister(Vec value) {
   asm("" : "+v"(value));
   return value;
+}
+
+// A 4x4 transposition of 128-bit parts.
+void GatherQuads(const float* from, size_t stride, Vec (&quads)[4]) {
+  Vec rows[4];
+  for (size_t i = 0; i < 4; ++i) rows[i] = InRegister(Load(from + i * stride));
+  const Vec left[] = {_mm512_shuffle_f32x4(rows[0], rows[1], 0x44), _mm512_shuffle_f32x4(rows[2], rows[3], 0x44)};
+  const Vec right[] = {_mm512_shuffle_f32x4(rows[0], rows[1], 0xee), _mm512_shuffle_f32x4(rows[2], rows[3], 0xee)};
+  quads[0] = _mm512_shuffle_f32x4(left[0], left[1], 0x88);
+  quads[1] = _mm512_shuffle_f32x4(left[0], left[1], 0xdd);
+  quads[2] = _mm512_shuffle_f32x4(right[0], right[1], 0x88);
+  quads[3] = _mm512_shuffle_f32x4(right[0], right[1], 0xdd);
 }
 
 Bits NarrowToFloat16(Vec first, Vec second) {

@@ -55,9 +55,10 @@ Vec Spread(const Float16* from, size_t half) {
   return Splat(Widen(padded)[half]);
 }
 
-Vec GatherQuad(const float* from, size_t stride) {
-  return Vec{from[0], from[stride], from[2 * stride], from[3 * stride]};
+void GatherQuads(const float* from, size_t stride, Vec (&quads)[4]) {
+  for (size_t i = 0; i < 4; ++i) quads[i] = Vec{from[i], from[stride + i], from[2 * stride + i], from[3 * stride + i]};
 }
+
 Vec InRegister(Vec value) { return value; }
 
 Bits NarrowToFloat16(Vec first, Vec second) {

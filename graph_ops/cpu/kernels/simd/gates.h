@@ -97,8 +97,8 @@ MHC_INLINE Vec GatherSums(const Vec* sums, size_t stride, size_t tokens, size_t 
 }
 
 // logit[m] = phi[m].x / sqrt(mean(x^2) + norm_eps) * alpha + bias[m], for up to kLanes tokens of a Projection.
-inline void ComputeLogits(const PreArgs& args, const Phi& phi, const Vec* sums, size_t quads, size_t tokens,
-                          Vec* logits) {
+inline void ComputeLogits(const PreArgs& args, const Phi& phi, const Vec* sums, size_t quads, size_t first,
+                          size_t tokens, Vec* logits) {
   const size_t n = args.shape.streams;
   Vec rms = GatherSums<kLanes>(sums + quads, quads + 1, tokens, 0) / static_cast<float>(phi.columns) + args.norm_eps;
   for (size_t t = 0; t < kLanes; ++t) rms[t] = __builtin_sqrtf(rms[t]);
@@ -108,7 +108,12 @@ inline void ComputeLogits(const PreArgs& args, const Phi& phi, const Vec* sums, 
       product = GatherSums<kQuadColumns>(sums + row / 4, quads + 1, tokens, row % 4 * kQuadColumns);
       ++row;
     }
-    logits[m] = MulAdd(product / rms, Splat(args.alpha[(m >= n) + (m >= 2 * n)]), Splat(args.bias[m]));
+    logits[m] = product / rms;
+  }
+  if (args.rms) StoreGates(&rms, 1, tokens, args.rms + first);
+  if (args.normalised) StoreGates(logits, n * (n + 2), tokens, args.normalised + first * n * (n + 2));
+  for (size_t m = 0; m < n * (n + 2); ++m) {
+    logits[m] = MulAdd(logits[m], Splat(args.alpha[(m >= n) + (m >= 2 * n)]), Splat(args.bias[m]));
   }
 }
 

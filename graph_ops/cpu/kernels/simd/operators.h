@@ -3,7 +3,9 @@
 
 #include "instruction_set.h"
 #include "post.h"
+#include "post_backward.h"
 #include "pre.h"
+#include "pre_backward.h"
 
 namespace mhc {
 namespace {
@@ -20,17 +22,21 @@ void WithElement(Storage storage, Run run) {
   }
 }
 
-inline void Pre(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t block_tokens, void* scratch) {
-  Vec* vectors = static_cast<Vec*>(scratch);
+// Calls run(product, element) with the types that a Pre works in.
+template <class Run>
+void WithProduct(Storage storage, const Phi& phi, size_t block_tokens, Run run) {
 #ifdef MHC_HAS_BFLOAT16_INSTRUCTIONS
-  if (phi.format == PhiFormat::kBFloat16Dot)
-    return PreTokens<DotProduct, BFloat16>(args, phi, queue, block_tokens, vectors);
+  if (phi.format == PhiFormat::kBFloat16Dot) return run(DotProduct{}, BFloat16{});
 #endif
-  WithElement(args.storage, [&](auto element) {
-    using X = decltype(element);
+  WithElement(storage, [&](auto element) {
     const bool reads_bfloat16 = phi.format == PhiFormat::kBFloat16 && !WidensChunks(phi, block_tokens);
-    const auto run = reads_bfloat16 ? PreTokens<WideProduct<BFloat16>, X> : PreTokens<WideProduct<float>, X>;
-    run(args, phi, queue, block_tokens, vectors);
+    reads_bfloat16 ? run(WideProduct<BFloat16>{}, element) : run(WideProduct<float>{}, element);
+  });
+}
+
+inline void Pre(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t block_tokens, void* scratch) {
+  WithProduct(args.storage, phi, block_tokens, [&](auto product, auto element) {
+    PreTokens<decltype(product), decltype(element)>(args, phi, queue, block_tokens, static_cast<Vec*>(scratch));
   });
 }
 
@@ -38,8 +44,37 @@ inline void Post(const PostArgs& args, TokenQueue& queue, bool bypass_cache) {
   WithElement(args.storage, [&](auto element) { PostTokens<decltype(element)>(args, queue, bypass_cache); });
 }
 
+inline void ProjectGroups(const PreArgs& args, const Phi& phi, Range groups, void* scratch, void* partials) {
+  WithProduct(args.storage, phi, args.shape.tokens, [&](auto product, auto element) {
+    ProjectGroups<decltype(product), decltype(element)>(args, phi, groups, static_cast<Vec*>(scratch),
+                                                        static_cast<Vec*>(partials));
+  });
+}
+
+inline void FinishPre(const PreArgs& args, const Phi& phi, void* scratch, const void* partials) {
+  WithElement(args.storage, [&](auto element) {
+    FinishPre<decltype(element)>(args, phi, static_cast<Vec*>(scratch), static_cast<const Vec*>(partials));
+  });
+}
+
+inline void ReadBackward(const PreBackwardArgs& args, size_t token, float* grad_read) {
+  WithElement(args.forward.storage, [&](auto element) { ReadBackward<decltype(element)>(args, token, grad_read); });
+}
+
+inline void StripBackward(const PreBackwardArgs& args, const PreFactors& factors, size_t stream, Range columns,
+                          bool bypass_cache, void* scratch) {
+  WithElement(args.forward.storage, [&](auto element) {
+    Strip<decltype(element)>(args, factors, stream, columns, bypass_cache, static_cast<Panel*>(scratch)).Run();
+  });
+}
+
+inline void PostBackward(const PostBackwardArgs& args, Range tokens, bool bypass_cache) {
+  WithElement(args.forward.storage, [&](auto element) { PostBackward<decltype(element)>(args, tokens, bypass_cache); });
+}
+
 constexpr InstructionSet Describe(const char* name) {
-  return {name, kTileTokens, PackedBytes, Pack, ScratchBytes, Pre, Post};
+  return {name,         kTileTokens,   PackedBytes, Pack,         ScratchBytes,      Pre,           Post,
+          SplitColumns, ProjectGroups, FinishPre,   ReadBackward, StripScratchBytes, StripBackward, PostBackward};
 }
 
 }  // namespace

@@ -28,6 +28,18 @@ struct Layout {
     const size_t left = columns - column;
     return left < step() ? left : Min(kChunkLanes * lane_columns, left - left % step());
   }
+
+  constexpr size_t chunks() const {
+    return CeilDiv(columns - columns % step(), kChunkLanes * lane_columns) + (columns % step() != 0);
+  }
+
+  // A sum of squares runs on through a group of chunks: as many additions as the other sums take in one chunk.
+  constexpr size_t group_columns() const { return 4 * kChunkLanes * lane_columns; }
+  // Of the chunk that starts at `column`. The first chunk is a group on its own.
+  constexpr size_t GroupOf(size_t column) const { return CeilDiv(column, group_columns()); }
+  constexpr bool EndsGroup(size_t column) const {
+    return column % group_columns() == 0 || column + ChunkSize(column) == columns;
+  }
 };
 
 constexpr Layout LayoutOf(const Phi& phi) {
@@ -43,9 +55,10 @@ inline void Convert(float value, BFloat16& to) { to = static_cast<BFloat16>(Load
 // `size` columns of four rows.
 template <class W>
 MHC_INLINE void PackQuads(const float* from, size_t stride, size_t size, W* to, size_t tile_rows) {
-#pragma GCC unroll 4
-  for (size_t column = 0; column < size; column += kQuadColumns) {
-    Store(to + column * tile_rows, GatherQuad(from + column, stride));
+  for (size_t column = 0; column < size; column += kLanes) {
+    Vec quads[4];
+    GatherQuads(from + column, stride, quads);
+    for (size_t i = 0; i < 4; ++i) Store(to + (column + i * kQuadColumns) * tile_rows, quads[i]);
   }
 }
 

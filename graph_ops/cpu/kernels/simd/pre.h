@@ -27,32 +27,68 @@ inline size_t ScratchBytes(const Phi& phi, size_t streams, size_t block_tokens) 
   return PlanScratch(phi, streams, block_tokens).end * sizeof(Vec);
 }
 
+// Makes a block's gates from its sums in `scratch`, and returns the work that is left for h_in.
+template <class X>
+MHC_INLINE Backlog<X> FinishGates(const PreArgs& args, const Phi& phi, Range block, const ScratchPlan& plan,
+                                  Vec* scratch) {
+  const size_t n = args.shape.streams, width = args.shape.width, quads = LayoutOf(phi).quads;
+  const size_t tokens = block.end - block.begin;
+  Vec* gates = scratch + plan.gates;
+  float* weights = reinterpret_cast<float*>(scratch + plan.weights);
+  for (size_t t = 0; t < tokens; t += kLanes) {
+    const size_t count = Min(kLanes, tokens - t);
+    ComputeLogits(args, phi, scratch + plan.sums + t * (quads + 1), quads, block.begin + t, count, gates);
+    ComputeGates(args, block.begin + t, count, gates);
+    StoreGates(gates, n, count, weights + t * n);
+  }
+  if (!args.h_in) return {};
+  CopyWeights(args.premix ? args.premix + block.begin * n : weights, tokens * n, weights);
+  return {static_cast<const X*>(args.x) + block.begin * n * width,
+          weights,
+          static_cast<X*>(args.h_in) + block.begin * width,
+          {tokens, n, width}};
+}
+
 template <class Product, class X>
 void PreTokens(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t block_tokens, Vec* scratch) {
-  const size_t n = args.shape.streams, width = args.shape.width, quads = LayoutOf(phi).quads;
+  const size_t n = args.shape.streams, width = args.shape.width;
   const ScratchPlan plan = PlanScratch(phi, n, block_tokens);
-  Vec *sums = scratch + plan.sums, *gates = scratch + plan.gates;
-  float* weights = reinterpret_cast<float*>(scratch + plan.weights);
-
   Backlog<X> backlog;
   for (Range block = Claim(queue, true); block.begin < block.end; block = Claim(queue, false)) {
-    const size_t tokens = block.end - block.begin;
     const X* x = static_cast<const X*>(args.x) + block.begin * n * width;
-    Projection<Product, X>(x, {tokens, n, width}, LayoutOf(phi), sums, backlog).Run(phi, scratch + plan.chunk);
+    Projection<Product, X>(x, {block.end - block.begin, n, width}, LayoutOf(phi), scratch + plan.sums, backlog)
+        .Run(phi, scratch + plan.chunk);
     backlog.Finish();
-
-    for (size_t t = 0; t < tokens; t += kLanes) {
-      const size_t count = Min(kLanes, tokens - t);
-      ComputeLogits(args, phi, sums + t * (quads + 1), quads, count, gates);
-      ComputeGates(args, block.begin + t, count, gates);
-      StoreGates(gates, n, count, weights + t * n);
-    }
-    if (!args.h_in) continue;
-    CopyWeights(args.premix ? args.premix + block.begin * n : weights, tokens * n, weights);
-    backlog = Backlog<X>(x, weights, static_cast<X*>(args.h_in) + block.begin * width, {tokens, n, width});
+    backlog = FinishGates<X>(args, phi, block, plan, scratch);
     if (!kDefersHIn) backlog.Finish();
   }
   backlog.Finish();
+}
+
+inline ColumnSplit SplitColumns(const Phi& phi, size_t tokens) {
+  const Layout layout = LayoutOf(phi);
+  return {layout.GroupOf(layout.columns) + 1, layout.chunks() * tokens * (layout.quads + 1) * sizeof(Vec)};
+}
+
+template <class Product, class X>
+void ProjectGroups(const PreArgs& args, const Phi& phi, Range groups, Vec* scratch, Vec* partials) {
+  const ScratchPlan plan = PlanScratch(phi, args.shape.streams, args.shape.tokens);
+  Backlog<X> nothing;
+  Projection<Product, X>(static_cast<const X*>(args.x), args.shape, LayoutOf(phi), scratch + plan.sums, nothing)
+      .RunGroups(phi, scratch + plan.chunk, groups, partials);
+}
+
+template <class X>
+void FinishPre(const PreArgs& args, const Phi& phi, Vec* scratch, const Vec* partials) {
+  const Layout layout = LayoutOf(phi);
+  const ScratchPlan plan = PlanScratch(phi, args.shape.streams, args.shape.tokens);
+  const size_t size = args.shape.tokens * (layout.quads + 1), chunks = layout.chunks();
+  Vec* sums = scratch + plan.sums;
+  __builtin_memset(sums, 0, size * sizeof(Vec));
+  for (size_t chunk = 0; chunk < chunks; ++chunk) {
+    for (size_t i = 0; i < size; ++i) sums[i] += partials[chunk * size + i];
+  }
+  FinishGates<X>(args, phi, {0, args.shape.tokens}, plan, scratch).Finish();
 }
 
 }  // namespace

@@ -78,8 +78,8 @@ MHC_INLINE Vec Widen(const BFloat16* from);
 MHC_INLINE Vec Spread(const float* from, size_t half);
 MHC_INLINE Vec Spread(const Float16* from, size_t half);
 MHC_INLINE Vec Spread(const BFloat16* from, size_t half);
-// kQuadColumns values from each of four rows.
-MHC_INLINE Vec GatherQuad(const float* from, size_t stride);
+// kLanes columns of four rows. Each quad has kQuadColumns values from each row.
+MHC_INLINE void GatherQuads(const float* from, size_t stride, Vec (&quads)[4]);
 // Stops the compiler from loading the value again for each use.
 MHC_INLINE Vec InRegister(Vec value);
 // 2 * kLanes values, rounded to nearest even.

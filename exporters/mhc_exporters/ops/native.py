@@ -1,0 +1,144 @@
+"""Our CPU kernels on the memory of real tensors, and on torch's threads.
+
+phi is read where it lies on every call. A packed copy could outlive an edit through `.data` or a NumPy view, of which
+torch keeps no record.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.ops import schema
+from mhc_graph_ops.runtime.library import instruction_set, load_library
+
+__all__ = ["STREAM_TYPES", "backward", "empty_gradients", "empty_results", "forward"]
+
+STREAM_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the library's Storage
+
+# What a Pre keeps for its backward pass, besides its inputs.
+_KEPT = (schema.Port("normalised", "...,M"), schema.Port("rms", "..."))
+
+# The library's Call: a header, and then room for the addresses of inputs, outputs, kept values and gradients.
+_HEADER = struct.Struct("qNNNqddP")
+_ROOMS = (5, 4, 2, 5)
+_OUT_OF_MEMORY = 2
+
+Attributes = tuple[int | float, ...]  # in the order of the operator's defaults
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """All that follows from a call's shapes, types and attributes."""
+
+    kernel: Callable[[bytes], int]
+    pack: Callable[..., bytes]  # takes the addresses
+    results: list[tuple[tuple[int, ...], torch.dtype]]
+
+
+def forward(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Attributes, keeps: bool = False) -> Any:
+    """A tuple of the outputs. With `keeps`, what `backward` needs comes after them."""
+    plan = _plan(operator, attributes, keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs])
+    x = inputs[0]
+    results = [x.new_empty(shape, dtype=dtype) for shape, dtype in plan.results]
+    tensors = [tensor.contiguous() for tensor in inputs] + results
+    if outcome := plan.kernel(plan.pack(*map(Tensor.data_ptr, tensors))):
+        raise _failure(operator, outcome)
+    return tuple(results)
+
+
+def backward(
+    operator: schema.Operator, tensors: Sequence[Tensor], attributes: Attributes, wanted: Sequence[bool]
+) -> tuple[Tensor, ...]:
+    """The inputs' gradients. `tensors` are the inputs, the outputs' gradients, and what `forward` kept."""
+    plan = _plan(operator, attributes, True, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+    gradients = empty_gradients(operator, tensors, wanted)
+    dense = [tensor.contiguous() for tensor in tensors]
+    addresses = [tensor.data_ptr() if tensor.numel() else 0 for tensor in (*dense, *gradients)]
+    if outcome := plan.kernel(plan.pack(*addresses)):
+        raise _failure(operator, outcome)
+    return gradients
+
+
+def empty_results(operator: schema.Operator, x: Tensor, keeps: bool) -> tuple[Tensor, ...]:
+    """Uninitialised tensors like those that `forward` returns."""
+    return tuple(
+        x.new_empty(shape, dtype=dtype) for shape, dtype in _describe_results(operator, x.shape, x.dtype, keeps)
+    )
+
+
+def empty_gradients(operator: schema.Operator, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+    """A Pre can leave out its two large gradients, of x and phi. They then have no elements."""
+    return tuple(
+        tensor.new_empty(tensor.shape if is_wanted or operator is schema.POST or port.name not in ("x", "phi") else 0)
+        for port, tensor, is_wanted in zip(operator.inputs, tensors, wanted, strict=False)
+    )
+
+
+def _describe_results(
+    operator: schema.Operator, x_shape: Sequence[int], x_type: torch.dtype, keeps: bool
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    ports = operator.outputs + (_KEPT if keeps and operator is not schema.POST else ())
+    x_shape = [*x_shape[:-2], int(x_shape[-2]), x_shape[-1]]  # torch.compile may have made N a symbol
+    return [(tuple(port.shape(x_shape)), x_type if port.has_stream_type else torch.float32) for port in ports]
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    operator: schema.Operator, attributes: Attributes, keeps: bool, *tensors: tuple[torch.Size, torch.dtype]
+) -> _Plan:
+    """Checks the call, since the kernels trust it. A backward call is one that has more tensors than the inputs."""
+    count = len(operator.inputs)
+    named = dict(zip(operator.defaults, attributes, strict=True))
+    _check_inputs(operator, tensors[:count], named)
+    x_shape, x_type = tensors[0]
+    results = _describe_results(operator, x_shape, x_type, keeps)
+    is_backward = len(tensors) > count
+    if is_backward and list(tensors[count:]) != results:
+        raise MhcError(f"{operator.name}: x has changed its shape or type since the forward pass. Run that again.")
+
+    header = _HEADER.pack(
+        STREAM_TYPES.index(x_type),
+        x_shape[:-2].numel(),
+        *x_shape[-2:],
+        named.get("num_iters", 0),
+        named.get("hc_eps", 0),
+        named.get("norm_eps", 0),
+        _parallel_for(),
+    )
+    counts = (count, len(operator.outputs), len(results) - len(operator.outputs), count if is_backward else 0)
+    rooms = "".join(f"{used}P{8 * (room - used)}x" for used, room in zip(counts, _ROOMS, strict=True))
+    name = ("MhcPost" if operator is schema.POST else "MhcPre") + ("Backward" if is_backward else "")
+    pack = functools.partial(struct.Struct(f"{len(header)}s{rooms}").pack, header)
+    return _Plan(getattr(load_library(), name), pack, results)
+
+
+def _check_inputs(
+    operator: schema.Operator, inputs: Sequence[tuple[torch.Size, torch.dtype]], attributes: dict[str, int | float]
+) -> None:
+    shapes: list[Sequence[int]] = [shape for shape, _ in inputs]
+    x_shape = shapes[0]
+    if operator is schema.POST and len(x_shape) > 2 and shapes[1] == (*x_shape[:-2], x_shape[-2] ** 2):
+        shapes[1] = (*x_shape[:-1], x_shape[-2])  # a flat h_res has the same memory
+    operator.check_types([str(dtype).removeprefix("torch.") for _, dtype in inputs], operator.name)
+    operator.check_attributes(attributes, operator.name)
+    operator.check_shapes(shapes, attributes, operator.name)
+
+
+@functools.cache
+def _parallel_for() -> int | None:
+    """The address of a function in torch's stable C interface, found through the libraries that torch has loaded."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+def _failure(operator: schema.Operator, outcome: int) -> MhcError:
+    instruction_set()  # raises, if MHC_ONNX_ISA is the cause
+    if outcome == _OUT_OF_MEMORY:
+        return MhcError(f"{operator.name}: out of memory. Use fewer tokens at a time.")
+    return MhcError(f"{operator.name}: torch could not start its threads. Lower torch.set_num_threads.")

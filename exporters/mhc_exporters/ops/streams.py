@@ -1,0 +1,81 @@
+"""From one residual stream to N at the start of a model, and back to one at its end."""
+
+import torch
+from torch import Tensor, nn
+
+from mhc_exporters.ops import formulas
+from mhc_exporters.ops.functional import HC_EPS, HC_MULT, NORM_EPS
+from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.ops import schema
+
+__all__ = [
+    "INITIAL_ALPHA",
+    "Device",
+    "GatedCollapse",
+    "bias_for_reading",
+    "check_sizes",
+    "collapse_streams",
+    "expand_streams",
+]
+
+INITIAL_ALPHA = 0.01
+
+Device = torch.device | str | int | None
+
+
+def expand_streams(x: Tensor, hc_mult: int = HC_MULT) -> Tensor:
+    """[...,D] to [...,N,D], with a copy of x in each stream."""
+    schema.PRE_SINKHORN.check_attributes({"hc_mult": hc_mult}, "expand_streams")
+    return torch.stack([x] * hc_mult, dim=-2)
+
+
+def collapse_streams(x: Tensor) -> Tensor:
+    """[...,N,D] to [...,D], by the mean of the streams."""
+    return x.mean(-2)
+
+
+class GatedCollapse(nn.Module):
+    """[...,N,D] to [...,D] through a learned gate like h_pre, as DeepSeek-V4 ends. A new module takes the mean."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        hc_mult: int = HC_MULT,
+        hc_eps: float = HC_EPS,
+        norm_eps: float = NORM_EPS,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes("GatedCollapse", hidden_size, hc_mult=hc_mult, hc_eps=hc_eps, norm_eps=norm_eps)
+        self.hc_eps = hc_eps
+        self.norm_eps = norm_eps
+        self.phi = nn.Parameter(torch.empty(hc_mult, hc_mult * hidden_size, device=device, dtype=dtype))
+        self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(hc_mult, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.phi.zero_()
+        self.alpha.fill_(INITIAL_ALPHA)
+        self.bias.copy_(bias_for_reading(torch.full(self.bias.shape, 1 / len(self.bias)), self.hc_eps))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        with formulas.without_autocast(x):
+            flat = x.flatten(-2).to(wide)
+            normalised = flat @ self.phi.to(wide).T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + self.norm_eps)
+            return formulas.read(x, torch.sigmoid(normalised * self.alpha.to(wide) + self.bias.to(wide)) + self.hc_eps)
+
+
+def bias_for_reading(shares: Tensor, hc_eps: float) -> Tensor:
+    """The bias with which sigmoid(bias) + hc_eps is `shares`."""
+    return (shares - hc_eps).logit(eps=1e-7)
+
+
+def check_sizes(where: str, hidden_size: int, **attributes: int | float) -> None:
+    schema.PRE_SINKHORN.check_attributes(attributes, where)
+    if hidden_size < 1:
+        raise MhcError(f"{where}: hidden_size is {hidden_size}; it must be 1 or more.")
