@@ -1,7 +1,7 @@
 """`run`, `generate` and `compare`, made to take a compiled model as well.
 
 Each opens the .om and hands the session to the CPU's command. A compiled model takes only certain shapes, so inputs
-that the user leaves to be generated are chosen among those.
+that the user leaves to be generated are chosen among those. `compare` does the same for an ONNX model of fixed length.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
@@ -19,13 +19,14 @@ from mhc_ascend.shapes.fixing import FixLengthPass
 from mhc_ascend.shapes.trial_inputs import choose_shapes, fixed_length_inputs
 from mhc_graph_ops.commands import generate as generating
 from mhc_graph_ops.commands import run as running
+from mhc_graph_ops.commands.opening import open_session
 from mhc_graph_ops.compare import Comparison, comparison
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import ModelSource
 from mhc_graph_ops.io.text_files import text_folder
 from mhc_graph_ops.passes.splitting import load_whole
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.fixed_length import FixedLength
+from mhc_graph_ops.runtime.fixed_length import FixedLength, may_have_fixed_length
 from mhc_graph_ops.runtime.inputs import DEFAULT_LENGTH, required_inputs
 from mhc_graph_ops.runtime.runner import Runner
 from mhc_graph_ops.runtime.signature import signature_model
@@ -48,7 +49,7 @@ def run(model: _Model, **options: Any) -> running.RunReport:
     with _opened(model) as opened:
         if not isinstance(opened, Session) or _has_own_inputs(options):
             return running.run(opened, **options)
-        trial = next(iter(_trials(signature_model(opened), opened, options.get("seed", 0)).values()))()
+        trial = next(iter(_trials(signature_model(opened), opened, options.get("seed", 0)).values()))
         report = running.run(opened, **options | trial)
     return dataclasses.replace(report, generated=[array.name for array in report.inputs])
 
@@ -67,12 +68,10 @@ def compare(a: _Model, b: _Model | None = None, **options: Any) -> Comparison:
     with contextlib.ExitStack() as sessions:
         first = sessions.enter_context(_opened(a))
         second = None if b is None else sessions.enter_context(_opened(b))
-        compiled = next((side for side in (second, first) if isinstance(side, Session)), None)
-        if compiled is None or second is None:
+        is_ordinary = not any(isinstance(side, Session) or may_have_fixed_length(side) for side in (first, second))
+        if is_ordinary or second is None:
             return comparison.compare(first, second, **options)
-        return _compare_with_compiled(
-            _with_length_of(compiled, first), _with_length_of(compiled, second), compiled, options
-        )
+        return _compare_in_compiled_shapes(_loaded(first), _loaded(second), options)
 
 
 @contextlib.contextmanager
@@ -96,29 +95,29 @@ def _has_own_inputs(options: _Options) -> bool:
     return bool(options.get("inputs") or options.get("input_shapes"))
 
 
-def _with_length_of(compiled: Session, side: _Model) -> ir.Model | Runner:
-    """Caches that grow have other shapes than fixed ones, so the ONNX model is fixed as it was for compiling."""
-    if isinstance(side, Runner):
-        return side
-    model = load_whole(side)
-    length = FixedLength.read(compiled.get_modelmeta().custom_metadata_map)
-    if length is not None and FixedLength.read(model.metadata_props) is None:
-        batch_size = compiled.get_inputs()[0].shape[0]
-        assert isinstance(batch_size, int)
-        FixLengthPass(length, batch_size)(model)
-    return model
+def _loaded(side: _Model) -> ir.Model | Runner:
+    return side if isinstance(side, Runner) else load_whole(side)
 
 
-def _compare_with_compiled(
-    first: ir.Model | Runner, second: ir.Model | Runner, compiled: Session, options: _Options
-) -> Comparison:
-    reference = signature_model(first) if isinstance(first, Runner) else first
-    has_same_inputs = set(required_inputs(reference)) == {value.name for value in compiled.get_inputs()}
-    if _has_own_inputs(options) or not has_same_inputs:
+def _share_length(models: Sequence[ir.Model], sides: Sequence[ir.Model | Runner]) -> None:
+    """Caches that grow have other shapes than fixed ones, so a model is fixed as the other side was."""
+    lengths = [FixedLength.read(model.metadata_props) for model in models]
+    for model, length, other, other_length in zip(models, lengths, sides[::-1], lengths[::-1], strict=True):
+        if length is not None and other_length is None and isinstance(other, ir.Model):
+            rows = next(iter(model.graph.inputs[0].shape or []), None)
+            FixLengthPass(length, rows if isinstance(rows, int) else 1)(other)
+
+
+def _compare_in_compiled_shapes(first: ir.Model | Runner, second: ir.Model | Runner, options: _Options) -> Comparison:
+    reference, other = (signature_model(side) if isinstance(side, Runner) else side for side in (first, second))
+    _share_length((reference, other), (first, second))
+    if _has_own_inputs(options) or set(required_inputs(reference)) != set(required_inputs(other)):
         return comparison.compare(first, second, **options)
+    compiled = next((side for side in (second, first) if isinstance(side, Session)), None)
+    trials = _trials(reference, compiled or open_session(first, None), options.get("seed", 0))
     reports = []
-    for step, trial in _trials(reference, compiled, options.get("seed", 0)).items():
-        report = comparison.compare(first, second, **options | trial())
+    for step, trial in trials.items():
+        report = comparison.compare(first, second, **options | trial)
         reports.append(dataclasses.replace(report, step=step or report.step, steps=[step] if step else report.steps))
         if not report.passed:
             break
@@ -130,26 +129,27 @@ def _compare_with_compiled(
     )
 
 
-def _trials(model: ir.Model, compiled: Session, seed: int) -> Mapping[str, Callable[[], _Options]]:
-    """Inputs or shapes that reach each kind of code that ATC compiled, by description. Each is made when it is due."""
-    length = FixedLength.read(compiled.get_modelmeta().custom_metadata_map)
+def _trials(model: ir.Model, runner: Runner, seed: int) -> dict[str, _Options]:
+    """Inputs or shapes that reach each kind of code that ATC compiles, by description."""
+    length = FixedLength.read(runner.get_modelmeta().custom_metadata_map)
     if length is not None:
-
-        def filled(tokens: int) -> _Options:
-            return {"inputs": fixed_length_inputs(model, compiled, length, tokens, seed)}
-
-        return {_describe(tokens): functools.partial(filled, tokens) for tokens in length.step_sizes}
+        return {
+            _describe(tokens): {"inputs": fixed_length_inputs(model, runner, length, tokens, seed)}
+            for tokens in length.step_sizes
+        }
+    if not isinstance(runner, Session):
+        return {"": {}}
     shapes: Mapping[str, Mapping[str, object]]
-    if compiled.gears:
-        fixed = {value.name: tuple(value.shape) for value in compiled.get_inputs()}
-        numbers = dict.fromkeys([1, len(compiled.gears)])
-        shapes = {f"gear {number}": fixed | compiled.gears[number - 1] for number in numbers}
+    if runner.gears:
+        fixed = {value.name: tuple(value.shape) for value in runner.get_inputs()}
+        numbers = dict.fromkeys([1, len(runner.gears)])
+        shapes = {f"gear {number}": fixed | runner.gears[number - 1] for number in numbers}
     else:
-        allowed = compiled.allowed_shapes()
+        allowed = runner.allowed_shapes()
         several = choose_shapes(model, allowed, DEFAULT_LENGTH)
         single = choose_shapes(model, allowed, 1)
         shapes = {"": several} if several == single else {"several tokens": several, _describe(1): single}
-    return {step: functools.partial(dict, input_shapes=chosen) for step, chosen in shapes.items()}
+    return {step: {"input_shapes": chosen} for step, chosen in shapes.items()}
 
 
 def _describe(tokens: int) -> str:

@@ -104,6 +104,17 @@ def test_the_atc_copy_has_the_fixed_length_and_no_size_of_0(tmp_path):
     np.testing.assert_allclose(Decoder(session).step(ids), growing_logits(model, ids), atol=2e-3)
 
 
+def test_compare_gives_the_growing_model_the_length_of_its_copy(tmp_path):
+    model = saved(language_model(), tmp_path)
+    assert mhc_onnx.ascend.prepare(model, tmp_path / "atc.onnx", A2, max_length=12, batch_size=2).passed
+    report = mhc_onnx.compare(model, tmp_path / "atc.onnx")
+    assert (report.passed, report.steps, report.untried) == (True, ["a chunk of 6 tokens", "decoding one token"], [])
+    broken = load(tmp_path / "atc.onnx")
+    (drop,) = broken.graph.inputs[-2].consumers()
+    drop.replace_input_with(0, broken.graph.inputs[-1])  # layer 0 reads the cache of layer 1
+    assert not mhc_onnx.compare(broken, model).passed
+
+
 def test_atc_gets_two_gears_and_only_the_inputs_that_vary(tmp_path):
     result = mhc_onnx.ascend.compile(language_model(), tmp_path / "out", A2, max_length=4096, dry_run=True)
     assert result.command[6:] == [

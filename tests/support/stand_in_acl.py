@@ -60,8 +60,9 @@ class Model:
         with zipfile.ZipFile(path) as archive:
             archive.extractall(self._folder.name)
         self.record = json.loads(Path(self._folder.name, "record.json").read_text())
-        graph = ir.load(Path(self._folder.name, "model.onnx")).graph
-        self.session = Session(Path(self._folder.name, "model.onnx"), threads=1)
+        model = ir.load(Path(self._folder.name, "model.onnx"))
+        graph = model.graph
+        self.session = Session(model, threads=1)
         self.inputs = [self._input(value) for value in graph.inputs]
         self.gears = [self._shapes_in(gear) for gear in self.record["gears"]]
         self.has_ranges = not self.gears and any(-1 in tensor.dims for tensor in self.inputs)

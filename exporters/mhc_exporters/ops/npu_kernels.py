@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from mhc_ascend.chips.limits import KERNEL_TYPES, Family
 from mhc_ascend.chips.names import find_chip
+from mhc_exporters import compat
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
@@ -29,7 +29,7 @@ def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: 
     """The results of the vendor's kernel, or None where our formulas must serve."""
     x = inputs[0]
     # The vendor's functions call a compiled extension directly, which no tracer can follow.
-    if x.device.type != DEVICE_TYPE or is_fake(x) or torch.onnx.is_in_onnx_export():
+    if x.device.type != DEVICE_TYPE or compat.is_fake(x) or torch.onnx.is_in_onnx_export():
         return None
     family = _family(x.device)
     if family is None or not _within_limits(family, operator, x, attributes):
@@ -80,7 +80,7 @@ def _takes_any_width(width: int) -> bool:
 
 
 def _has_hf32_switch() -> bool:
-    declared = torch.ops.cann_ops_transformer.mhc_pre_sinkhorn.default._schema.arguments
+    declared = compat.declared_arguments(torch.ops.cann_ops_transformer.mhc_pre_sinkhorn)
     return any(argument.name == "enable_hf32" for argument in declared)
 
 

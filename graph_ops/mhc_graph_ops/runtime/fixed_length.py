@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import mmap
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["FixedLength"]
+__all__ = ["FixedLength", "may_have_fixed_length"]
 
 _MAX_LENGTH = "mhc.max_length"
 _CHUNK_SIZE = "mhc.chunk_size"
+
+
+def may_have_fixed_length(source: object) -> bool:
+    """Looks for the metadata's key without parsing the model, which its reader is about to do."""
+    if isinstance(source, ir.Model):
+        return _MAX_LENGTH in source.metadata_props
+    if isinstance(source, onnx.ModelProto):
+        return any(entry.key == _MAX_LENGTH for entry in source.metadata_props)
+    if isinstance(source, str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError):  # loading says what is wrong with the file
+            if Path(source).is_file():
+                with Path(source).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    return content.rfind(_MAX_LENGTH.encode()) >= 0
+    return isinstance(source, bytes) and _MAX_LENGTH.encode() in source
 
 
 @dataclasses.dataclass(frozen=True)
