@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.export import Dim
 
-from mhc_exporters.families import experts, routing
-from mhc_exporters.families.stretching import stretch_example
+from mhc_exporters.families import direct_sites, experts
+from mhc_exporters.families.example_lengths import stretch_example
 from mhc_graph_ops.io import load
 from mhc_graph_ops.ops.nodes import attributes_of, mhc_nodes
 from mhc_onnx import MhcError
@@ -74,9 +74,9 @@ def test_a_padding_mask_by_keyword_and_bfloat16_on_the_legacy_exporter(tmp_path)
 
 def test_fusion_finds_the_site_in_a_dynamo_graph_when_the_module_was_changed(tmp_path):
     site = build_hf("deepseek_v4", hc_sinkhorn_iters=3).layers[0].attn_hc
-    assert routing.can_route(site)
+    assert direct_sites.can_route(site)
     site.input_norm.register_forward_hook(lambda module, inputs, output: 2 * output)
-    assert not routing.can_route(site)
+    assert not direct_sites.can_route(site)
 
     x, path = torch.randn(2, 3, 4, HIDDEN), tmp_path / "site.onnx"
     (finding,) = export(site, (x,), path)

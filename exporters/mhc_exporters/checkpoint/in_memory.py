@@ -8,6 +8,7 @@ from pathlib import Path
 
 import transformers
 
+from mhc_exporters import compat
 from mhc_exporters.checkpoint.source import Checkpoint, open_checkpoint
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.io import scratch_beside
@@ -37,7 +38,7 @@ def _require_same_code(model: transformers.PreTrainedModel, rebuilt: transformer
     """Only the config and the weights are saved. The check would not miss the rest, as it reads the same files."""
     types = {name: type(module) for name, module in rebuilt.named_modules(remove_duplicate=False)}
     for name, module in model.named_modules(remove_duplicate=False):
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        hooks = compat.forward_hooks(module)
         # transformers hooks its own layers, to collect hidden states. accelerate's forward only moves tensors.
         has_hook = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
         has_own_forward = "forward" in vars(module) and not hasattr(module, "_hf_hook")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mhc_exporters.ops.symbolic import is_dynamo_export
+from mhc_exporters.ops.dynamo_nodes import is_dynamo_export
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.runtime.decoder import KEEP_INPUT

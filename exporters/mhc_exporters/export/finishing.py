@@ -6,6 +6,7 @@ import ast
 
 import onnx_ir as ir
 
+from mhc_exporters import compat
 from mhc_exporters.export.bfloat16 import widen_invalid_bfloat16
 from mhc_exporters.export.optimizer import optimize_exactly
 from mhc_graph_ops.fusion import Finding, FusePass
@@ -47,7 +48,7 @@ class _NameTracedNodesPass(ir.passes.InPlacePass):
         names = Names(model)
         modified = False
         for node in mhc_nodes(model):
-            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+            scopes = ast.literal_eval(node.metadata_props.get(compat.NAME_SCOPES_KEY, "[]"))
             if len(scopes) >= 2:
                 node.name = names.fresh(f"{scopes[-2]}/{node.op_type}".lstrip("/"))
                 modified = True
@@ -58,5 +59,5 @@ class _NameTracedNodesPass(ir.passes.InPlacePass):
 @GraphPass
 def _drop_stack_traces(model: ir.Model) -> bool:
     """They hold paths of the machine that exported."""
-    dropped = [node.metadata_props.pop("pkg.torch.onnx.stack_trace", None) for node in all_nodes(model)]
+    dropped = [node.metadata_props.pop(compat.STACK_TRACE_KEY, None) for node in all_nodes(model)]
     return any(dropped)

@@ -5,9 +5,11 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+from mhc_exporters import compat
+
 __all__ = ["quiet"]
 
-_LOGGERS = ("torch.onnx._internal.exporter._registration", "onnxscript.optimizer._constant_folding")
+_LOGGERS = (compat.REGISTRATION_LOGGER, "onnxscript.optimizer._constant_folding")
 _NOISE = ("torchvision is not installed", "Failed to infer the signature", "Skipping constant folding")
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.utils import _pytree as pytree
 
+from mhc_exporters import compat
 from mhc_exporters.families.adapt import exportable, family_of
 from mhc_exporters.families.delta_rule import expand_delta_rules
-from mhc_exporters.families.stretching import stretch_example
+from mhc_exporters.families.example_lengths import stretch_example
 from mhc_exporters.ops import registration  # noqa: F401 (a saved ExportedProgram may name them)
 from mhc_exporters.vendor.interception import vendor_operators_as_ours
 from mhc_exporters.vendor.merging import merge_pre_nodes
@@ -28,8 +28,10 @@ __all__ = ["trace"]
 def trace(
     model: Any, args: Any, scratch: Path, *, opset_version: int, dynamo: bool, route: bool, **options: Any
 ) -> ir.Model:
-    """The model's graph. Its weights may stay in the folder `scratch`. `route` allows routing.py's shortcut."""
+    """The model's graph. Its weights may stay in the folder `scratch`. `route` allows direct_sites.py's shortcut."""
     dynamo = dynamo or isinstance(model, torch.export.ExportedProgram)
+    if not dynamo and not compat.has_legacy_exporter():
+        raise MhcError(f"torch {torch.__version__} no longer has the legacy exporter. Leave out dynamo=False.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_own_errors_first())
         stack.enter_context(progress("Tracing"))
@@ -86,7 +88,7 @@ class _GivenArguments(torch.nn.Module):
 
 
 def _holds_tensors(value: Any) -> bool:
-    return pytree.tree_any(torch.is_tensor, value)
+    return compat.tree_any(torch.is_tensor, value)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.utils import _pytree as pytree
 
+from mhc_exporters import compat
 from mhc_graph_ops.compare import compare
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import load
@@ -34,19 +34,20 @@ def verify(
         if args and isinstance(args[-1], dict) and not kwargs:  # the legacy exporter's own way to give keywords
             kwargs = args[-1]
             args = args[:-1]
-        order = list(inspect.signature(model.forward).parameters)
+        order = list(inspect.signature(model.forward).parameters) if kwargs else []
     # The graph's inputs come in that order, whatever the order of the user's keywords.
     kwargs = {name: kwargs[name] for name in order if name in kwargs} | kwargs
 
     graph = load(path)
     names = list(required_inputs(graph))
     inputs = _arrays((args, kwargs))
+    if len(inputs) < len(names) and not dynamo:  # the legacy exporter makes inputs of numbers too, and of defaults
+        arguments = inspect.signature(model.forward).bind(*args, **kwargs)
+        arguments.apply_defaults()
+        inputs = _arrays(compat.tree_map_only((bool, int, float), torch.tensor, list(arguments.arguments.values())))
     if len(inputs) != len(names):
         raise MhcError("verify needs an example tensor for each input of the graph, and none that the model ignores.")
-    # A forward pass may write to its arguments, and in training mode a BatchNorm updates its buffers.
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    copies = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-    results = _arrays(torch.func.functional_call(model, buffers, *copies))
+    results = _run(model, args, kwargs)
 
     # A transformers model returns its cache too, which the graph does not.
     expected = dict(zip((str(value.name) for value in graph.graph.outputs), results, strict=False))
@@ -64,6 +65,17 @@ def verify(
         )
 
 
+def _run(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> list[np.ndarray]:
+    """A forward pass may write to its arguments, and in training mode a BatchNorm updates its buffers."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    args, kwargs = compat.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    try:
+        return [array.copy() for array in _arrays(model(*args, **kwargs))]
+    finally:
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+
+
 def _arrays(tree: Any) -> list[np.ndarray]:
-    tensors = (leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    tensors = (leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
     return [ir.tensor(tensor.detach().cpu()).numpy() for tensor in tensors]

@@ -11,7 +11,7 @@ from unittest import mock
 
 from torch import nn
 
-from mhc_exporters.families import compression, experts, glm5_next, routing
+from mhc_exporters.families import compression, direct_sites, experts, glm5_next
 from mhc_exporters.families.legacy_shims import LegacyShims
 from mhc_exporters.families.tensor_cache import TensorCache
 from mhc_graph_ops.errors import MhcError
@@ -88,8 +88,12 @@ def _adapt_module(module: nn.Module, route: bool, undo: contextlib.ExitStack) ->
     for class_name, (method, stand_in) in _METHODS.items():
         if _inherits(module, class_name, method):
             undo.enter_context(mock.patch.object(module, method, functools.partial(stand_in, module)))
-    if route and any(_inherits(module, name, "forward") for name in _HYPER_CONNECTIONS) and routing.can_route(module):
-        undo.enter_context(mock.patch.object(module, "forward", functools.partial(routing.forward, module)))
+    if (
+        route
+        and any(_inherits(module, name, "forward") for name in _HYPER_CONNECTIONS)
+        and direct_sites.can_route(module)
+    ):
+        undo.enter_context(mock.patch.object(module, "forward", functools.partial(direct_sites.forward, module)))
 
 
 def _inherits(module: nn.Module, class_name: str, method: str) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mhc_exporters.families.family import Family, LayerInputs
 from mhc_exporters.families.indexing import last_columns, padding_last, steps, take_rows, token_counts
-from mhc_exporters.families.slicing import attention_in_slices, token_slices
+from mhc_exporters.families.sliced_attention import attention_in_slices, token_slices
 from mhc_exporters.families.tensor_cache import TensorCache
 
 __all__ = ["DeepseekV4"]

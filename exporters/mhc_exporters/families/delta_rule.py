@@ -7,7 +7,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mhc_exporters.ops.symbolic import is_dynamo_export
+from mhc_exporters import compat
+from mhc_exporters.ops.dynamo_nodes import is_dynamo_export
 from mhc_graph_ops.graph.traversal import all_nodes
 
 __all__ = ["delta_rule", "expand_delta_rules"]
@@ -56,7 +57,7 @@ _LIBRARY.define(
     "delta_rule(Tensor state, Tensor query, Tensor key, Tensor value, Tensor decay, Tensor beta) -> (Tensor, Tensor)"
 )
 _LIBRARY.impl("delta_rule", _kernel, "CompositeImplicitAutograd")
-torch.onnx.register_custom_op_symbolic("mhc_export::delta_rule", _legacy_symbolic, 9)
+compat.register_legacy_symbolic("mhc_export::delta_rule", _legacy_symbolic)
 
 
 def delta_rule(

@@ -15,7 +15,7 @@ from torch.nn import functional
 from mhc_exporters.families.delta_rule import delta_rule
 from mhc_exporters.families.family import Family, LayerInputs
 from mhc_exporters.families.indexing import last_columns, padding_last, steps, take_rows, token_counts
-from mhc_exporters.families.slicing import attention_in_slices, token_slices
+from mhc_exporters.families.sliced_attention import attention_in_slices, token_slices
 from mhc_exporters.families.tensor_cache import TensorCache
 
 __all__ = ["Glm5Next", "expand_kv", "linear_attention"]

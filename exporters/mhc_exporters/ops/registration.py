@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.onnx import symbolic_helper
 
-from mhc_exporters.ops import formulas, symbolic
+from mhc_exporters import compat
+from mhc_exporters.ops import formulas
+from mhc_exporters.ops.dynamo_nodes import dynamo_node, dynamo_square, is_dynamo_export
+from mhc_exporters.ops.legacy_nodes import legacy_square, legacy_symbolic
 from mhc_exporters.ops.npu_kernels import run_on_npu
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
@@ -21,7 +23,6 @@ __all__ = ["ops"]
 
 _LIBRARY = torch.library.Library("mhc", "DEF")
 _INTERMEDIATES = 5
-_OLDEST_LEGACY_OPSET = 9
 
 ops = torch.ops.mhc
 
@@ -29,7 +30,7 @@ ops = torch.ops.mhc
 def _check(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
     types = [str(tensor.dtype).removeprefix("torch.") for tensor in inputs]
     # All-float64 calls serve gradcheck. No node takes them.
-    if set(types) != {"float64"} or symbolic.is_dynamo_export(inputs[0]):
+    if set(types) != {"float64"} or is_dynamo_export(inputs[0]):
         operator.check_types(types, operator.name)
     operator.check_attributes(attributes, operator.name)
     operator.check_shapes([tensor.shape for tensor in inputs], attributes, operator.name)
@@ -50,8 +51,8 @@ def _run(
 ) -> Sequence[Tensor]:
     """Every call comes through here, to become a node or be computed."""
     _check(operator, inputs, attributes)
-    if symbolic.is_dynamo_export(inputs[0]):
-        return symbolic.dynamo_node(operator, inputs, attributes)
+    if is_dynamo_export(inputs[0]):
+        return dynamo_node(operator, inputs, attributes)
     with _without_autocast(inputs[0]):
         return run_on_npu(operator, inputs, attributes) or formula(*inputs, **attributes)
 
@@ -111,36 +112,21 @@ def _kernel(operator: schema.Operator, formula: Callable[..., Sequence[Tensor]])
     return kernel
 
 
-def _legacy_symbolic(operator: schema.Operator, unexported_results: int = 0) -> Callable[..., Any]:
-    def write(graph: Any, *arguments: Any) -> Any:
-        count = len(operator.inputs)
-        attributes = {
-            name: symbolic_helper._parse_arg(value, "i" if isinstance(default, int) else "f")
-            for (name, default), value in zip(operator.defaults.items(), arguments[count:], strict=False)
-        }
-        if any(output.uses() for output in list(graph.original_node.outputs())[len(operator.outputs) :]):
-            raise MhcError(f"{operator.name}: the model uses an intermediate result; export it with dynamo=True.")
-        results = symbolic.legacy_node(graph, operator, arguments[:count], attributes) + [None] * unexported_results
-        return results[0] if len(results) == 1 else tuple(results)
-
-    return write
-
-
 def _square(h_res: Tensor, n: int) -> Tensor:
     if h_res.shape[-1] != n * n:
         raise MhcError(
             f"{schema.POST.name}: h_res has shape {schema.format_shape(h_res.shape)}; beside {n} streams "
             f"it must end in [{n},{n}] or [{n * n}]."
         )
-    if symbolic.is_dynamo_export(h_res):
-        return symbolic.dynamo_square(h_res, n)
+    if is_dynamo_export(h_res):
+        return dynamo_square(h_res, n)
     return h_res.unflatten(-1, (n, n)).clone()
 
 
-def _register(signature: str, kernel: Callable[..., Any], legacy_symbolic: Callable[..., Any]) -> None:
+def _register(signature: str, kernel: Callable[..., Any], symbolic: Callable[..., Any]) -> None:
     name = _LIBRARY.define(signature)
     _LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
-    torch.onnx.register_custom_op_symbolic(f"mhc::{name}", legacy_symbolic, _OLDEST_LEGACY_OPSET)
+    compat.register_legacy_symbolic(f"mhc::{name}", symbolic)
 
 
 _PRE_INPUTS = "Tensor x, Tensor phi, Tensor alpha, Tensor bias"
@@ -150,25 +136,25 @@ _register(
     f"pre_sinkhorn({_PRE_INPUTS}, {_SINKHORN_ATTRIBUTES}, bool out_flag)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _pre_sinkhorn,
-    _legacy_symbolic(schema.PRE_SINKHORN, _INTERMEDIATES),
+    legacy_symbolic(schema.PRE_SINKHORN, _INTERMEDIATES),
 )
 _register(
     f"pre_sinkhorn_premix({_PRE_INPUTS}, Tensor premix, {_SINKHORN_ATTRIBUTES}) -> (Tensor, Tensor, Tensor, Tensor)",
     _kernel(schema.PRE_SINKHORN_PREMIX, _pre_sinkhorn_formula),
-    _legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
+    legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
 )
 _register(
     f"pre({_PRE_INPUTS}, float hc_eps, float norm_eps) -> (Tensor, Tensor, Tensor)",
     _kernel(schema.PRE, _pre_formula),
-    _legacy_symbolic(schema.PRE),
+    legacy_symbolic(schema.PRE),
 )
 _register(
     "post(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> Tensor",
     _kernel(schema.POST, lambda *inputs: [formulas.post(*inputs)]),
-    _legacy_symbolic(schema.POST),
+    legacy_symbolic(schema.POST),
 )
 _register(
     "square(Tensor h_res, int n) -> Tensor",
     _square,
-    lambda graph, h_res, n: symbolic.legacy_square(graph, h_res, symbolic_helper._parse_arg(n, "i")),
+    legacy_square,
 )

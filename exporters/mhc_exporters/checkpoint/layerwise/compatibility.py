@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline
-from mhc_exporters.checkpoint.layerwise.steps import EmbeddingStep, HeadStep, LayerStep
+from mhc_exporters.checkpoint.layerwise.traced_modules import TracedEmbedding, TracedHead, TracedLayer
 from mhc_exporters.checkpoint.measures import length_errors
 from mhc_exporters.checkpoint.source import PLAIN_CODE
 from mhc_exporters.families.adapt import changed_internal, exportable
@@ -67,23 +67,25 @@ def require_same_results(outline: Outline) -> None:
                 lambda _, __, result: expected.append(result[0] if isinstance(result, tuple) else result)
             )
         last = decoder(input_ids=input_ids).last_hidden_state
-        for (name, ours), theirs in zip(_run_steps(decoder, outline.family, input_ids), [*expected, last], strict=True):
+        for (name, ours), theirs in zip(
+            _run_traced_modules(decoder, outline.family, input_ids), [*expected, last], strict=True
+        ):
             if not length_errors(ours, theirs).max() <= _TOLERANCE:
                 raise changed_internal(f"{config.model_type}'s {name} gives other results")
 
 
-def _run_steps(decoder: Any, family: Family, input_ids: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _run_traced_modules(decoder: Any, family: Family, input_ids: Tensor) -> Iterator[tuple[str, Tensor]]:
     text = {
         "input_ids": input_ids,
         "attention_mask": torch.ones_like(input_ids),
         "position_ids": torch.arange(_TOKENS)[None],
     }
-    flow = EmbeddingStep(decoder.embed_tokens, decoder.config.hc_mult)(text)
+    flow = TracedEmbedding(decoder.embed_tokens, decoder.config.hc_mult)(text)
     for index, layer in enumerate(decoder.layers):
-        step = LayerStep(family, layer, family.rotary_embedding(decoder))
-        with exportable(step, dynamo=True, route=True):
-            flow, _ = step.advance(text | {name: value.contiguous() for name, value in flow.items()})
+        traced = TracedLayer(family, layer, family.rotary_embedding(decoder))
+        with exportable(traced, dynamo=True, route=True):
+            flow, _ = traced.advance(text | {name: value.contiguous() for name, value in flow.items()})
         yield f"layer of the kind '{family.kind(decoder.config, index)}'", flow["streams"]
     same = torch.nn.Linear(decoder.config.hidden_size, decoder.config.hidden_size, bias=False)
     torch.nn.init.eye_(same.weight)
-    yield "last norm", HeadStep(decoder.hc_head, decoder.norm, same)(flow)["logits"]
+    yield "last norm", TracedHead(decoder.hc_head, decoder.norm, same)(flow)["logits"]

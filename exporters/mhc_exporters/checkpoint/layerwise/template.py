@@ -51,16 +51,20 @@ class Template:
 
 
 def trace_template(
-    step: nn.Module, example: dict[str, Tensor], input_axes: Mapping[str, Axes], output_names: list[str], scratch: Path
+    traced: nn.Module,
+    example: dict[str, Tensor],
+    input_axes: Mapping[str, Axes],
+    output_names: list[str],
+    scratch: Path,
 ) -> Template:
-    """`step` takes and returns tensors by name."""
+    """`traced` takes and returns tensors by name."""
     dynamic = {name: dict.fromkeys(input_axes[name], torch.export.Dim.DYNAMIC) for name in example}
     options = {"kwargs": {"inputs": example}, "dynamic_shapes": {"inputs": dynamic}}
-    model = trace(step, (), scratch, opset_version=DEFAULT_OPSET, dynamo=True, route=True, **options)
+    model = trace(traced, (), scratch, opset_version=DEFAULT_OPSET, dynamo=True, route=True, **options)
     graph = model.graph
     inputs = dict(zip(example, graph.inputs, strict=True))
     weights = {}
-    for name in step.state_dict():
+    for name in traced.state_dict():
         if name in graph.initializers:
             weight = graph.initializers.pop(name)
             weight.const_value = None

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from mhc_exporters.checkpoint.layerwise.outline import Outline, filled
-from mhc_exporters.checkpoint.layerwise.steps import EmbeddingStep, HeadStep, LayerStep
 from mhc_exporters.checkpoint.layerwise.template import Axes, Template, trace_template
+from mhc_exporters.checkpoint.layerwise.traced_modules import TracedEmbedding, TracedHead, TracedLayer
 from mhc_exporters.families.adapt import changed_internal, exportable
-from mhc_exporters.ops.symbolic import is_dynamo_export
+from mhc_exporters.ops.dynamo_nodes import is_dynamo_export
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import mhc_nodes
@@ -54,14 +54,14 @@ def trace_parts(outline: Outline, scratch: Path) -> Templates:
     text = _text(outline, _TRACED_BATCH, _TRACED_LENGTH, 0)
     embedding = None
     if outline.has_embedding:
-        step = EmbeddingStep(_weightless(outline, outline.decoder.embed_tokens), outline.config.hc_mult)
+        traced = TracedEmbedding(_weightless(outline, outline.decoder.embed_tokens), outline.config.hc_mult)
         example = {"input_ids": text["input_ids"]}
-        embedding = trace_template(step.eval(), example, {"input_ids": _TOKEN_AXES}, ["streams"], scratch)
+        embedding = trace_template(traced.eval(), example, {"input_ids": _TOKEN_AXES}, ["streams"], scratch)
     head = None
     if outline.has_head:
         modules = {name: _weightless(outline, module) for name, module in outline.head_modules.items()}
         example = {"streams": text["streams"]}
-        head = trace_template(HeadStep(**modules).eval(), example, {"streams": _TOKEN_AXES}, ["logits"], scratch)
+        head = trace_template(TracedHead(**modules).eval(), example, {"streams": _TOKEN_AXES}, ["logits"], scratch)
     return Templates(embedding, layers, head)
 
 
@@ -99,7 +99,7 @@ def _trace_layer(outline: Outline, index: int, scratch: Path) -> Template:
     layer = outline.decoder.layers[index]
     rotary = outline.family.rotary_embedding(outline.decoder)
     # One token on the meta device shows the names, types and shapes of the cache's states.
-    described = LayerStep(outline.family, outline.fill(layer, lambda _, weight: weight), rotary)
+    described = TracedLayer(outline.family, outline.fill(layer, lambda _, weight: weight), rotary)
     try:
         with torch.no_grad(), torch.device("meta"), exportable(described, dynamo=True, route=False):
             outputs, cache = described.advance(_example(outline, index, 1, 1, 0))
@@ -119,10 +119,10 @@ def _trace_layer(outline: Outline, index: int, scratch: Path) -> Template:
             axes[f"past.{name}"][axis] = f"past_{SEQUENCE}" if group == 1 else f"past_groups_of_{group}"
         example[f"past.{name}"] = torch.empty(shape, dtype=state.dtype)
 
-    step = LayerStep(outline.family, _weightless(outline, layer), rotary and filled(rotary, {})).eval()
-    with _experts_as_placeholder(step.layer):
+    traced = TracedLayer(outline.family, _weightless(outline, layer), rotary and filled(rotary, {})).eval()
+    with _experts_as_placeholder(traced.layer):
         template = trace_template(
-            step, example, axes, [*outputs, *(f"present.{name}" for name in cache.present)], scratch
+            traced, example, axes, [*outputs, *(f"present.{name}" for name in cache.present)], scratch
         )
     found = [node.op_type for node in mhc_nodes(template.model)]
     if found != [schema.PRE_SINKHORN.name, schema.POST.name] * _SITES_IN_A_LAYER:

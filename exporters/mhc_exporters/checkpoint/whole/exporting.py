@@ -11,11 +11,11 @@ import onnx_ir as ir
 from mhc_exporters.checkpoint.last_logits import add_logits_to_keep
 from mhc_exporters.checkpoint.report import CheckFailedError, ExportReport, failed_path
 from mhc_exporters.checkpoint.source import Checkpoint
+from mhc_exporters.checkpoint.whole.cached_model import refuse_other_layers
 from mhc_exporters.checkpoint.whole.check.checking import check_export
 from mhc_exporters.checkpoint.whole.loading import load_model
 from mhc_exporters.checkpoint.whole.memory import require_memory
 from mhc_exporters.checkpoint.whole.padding import Padding
-from mhc_exporters.checkpoint.whole.step import refuse_other_layers
 from mhc_exporters.checkpoint.whole.tracing import drop_boundary_outputs, trace_model
 from mhc_exporters.checkpoint.whole.unused import count_left_over, count_unread
 from mhc_exporters.export.finishing import finish

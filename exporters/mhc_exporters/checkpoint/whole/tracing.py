@@ -11,8 +11,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 from mhc_exporters.checkpoint.whole.boundaries import part_ending_at
+from mhc_exporters.checkpoint.whole.cached_model import CachedModel
 from mhc_exporters.checkpoint.whole.padding import Padding, padding_of
-from mhc_exporters.checkpoint.whole.step import Step
 from mhc_exporters.export.exporting import DEFAULT_OPSET
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.garbage_collection import collecting_rarely
@@ -40,7 +40,7 @@ def trace_model(model: Any) -> tuple[ir.Model, Padding]:
     try:
         padding = padding_of(model)
         with collecting_rarely():
-            return _trace(Step(model, padding).eval()), padding
+            return _trace(CachedModel(model, padding).eval()), padding
     except Exception as error:  # the model's own code may raise anything
         cause: BaseException = error
         while not isinstance(cause, MhcError) and cause.__cause__ is not None:
@@ -61,7 +61,7 @@ def drop_boundary_outputs(model: ir.Model) -> None:
     remove_unused(boundaries)
 
 
-def _trace(step: Step) -> ir.Model:
+def _trace(cached_model: CachedModel) -> ir.Model:
     tokens = torch.zeros(_TRACED_BATCH, _TRACED_LENGTH, dtype=torch.int64)
     mask = torch.ones(_TRACED_BATCH, _TRACED_PAST + _TRACED_LENGTH, dtype=torch.int64)
     example: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask, "position_ids": tokens.clone()}
@@ -69,7 +69,7 @@ def _trace(step: Step) -> ir.Model:
     outputs = {"logits": _BY_TOKEN}
     dynamic: dict[str, Any] = {name: _dynamic(axes) for name, axes in inputs.items()}
 
-    past = example["past_key_values"] = step.describe_cache()
+    past = example["past_key_values"] = cached_model.describe_cache()
     dynamic["past_key_values"] = {index: {name: _dynamic(_PAST) for name in layer} for index, layer in past.items()}
     for index, layer in past.items():
         for name, state in layer.items():
@@ -78,7 +78,7 @@ def _trace(step: Step) -> ir.Model:
             outputs[f"present.{index}.{name}"] = _PRESENT
 
     config = OnnxConfig(dynamic=True, dynamic_shapes=dynamic, opset_version=DEFAULT_OPSET, optimize=False)
-    module: Any = step  # the annotation asks for a PreTrainedModel, but any module will do
+    module: Any = cached_model  # the annotation asks for a PreTrainedModel, but any module will do
     model = OnnxExporter().export_program(module, example, config)[0]
     for value in model.graph.outputs[len(outputs) :]:
         outputs[str(value.name).removeprefix("boundaries.")] = _BY_TOKEN

@@ -50,7 +50,7 @@ def count_left_over(checkpoint: Checkpoint, loaded: Loaded) -> collections.Count
 
 
 def count_unread(checkpoint: Checkpoint, model: Any, graph: ir.Model) -> collections.Counter[str]:
-    """By reason, the model's weights that `graph`, just traced from a Step, does not read."""
+    """By reason, the model's weights that `graph`, just traced from a CachedModel, does not read."""
     read = {name.removeprefix("model.") for name, value in graph.graph.initializers.items() if value.uses()}
     unread = [names[0] for names in _names_by_weight(model) if read.isdisjoint(names)]
     if unknown := [name for name in unread if _reason(name, model) is None]:

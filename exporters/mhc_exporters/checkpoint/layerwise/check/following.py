@@ -38,7 +38,7 @@ class Expected:
 
 def follow(layer: Any, options: dict[str, Any], text: Text, observed: Sequence[Observed]) -> tuple[list[Expected], Any]:
     """What PyTorch computes at the attention site and at the MLP site, and any second result of the layer."""
-    first, second = (_Site(text, values) for values in observed)
+    first, second = (_SiteFollower(text, values) for values in observed)
     with contextlib.ExitStack() as undo:
         for site, gates, sublayer in ((first, layer.attn_hc, layer.self_attn), (second, layer.ffn_hc, layer.mlp)):
             undo.enter_context(gates.register_forward_hook(site.after_gates))
@@ -71,7 +71,7 @@ def _within(module: Any, mode: TorchFunctionMode) -> Iterator[None]:
         del module.forward
 
 
-class _Site(TorchFunctionMode):
+class _SiteFollower(TorchFunctionMode):
     def __init__(self, text: Text, observed: Observed) -> None:
         super().__init__()
         self.expected = Expected()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mhc_exporters import compat
 from mhc_exporters.checkpoint.layerwise.outline import Outline, filled
 from mhc_exporters.checkpoint.layerwise.weights import Weights
 from mhc_exporters.checkpoint.reference_weights import ReferenceReader, read_reference
@@ -65,8 +65,7 @@ class Reference:
     def _decoder(self, input_ids: Tensor, last_streams: Tensor | None) -> Any:
         """The decoder with a substitute for each layer. It has its head only if there are `last_streams` for it."""
         outline = self._outline
-        decoder = copy.copy(outline.decoder)
-        decoder._modules = dict(decoder._modules)
+        decoder = compat.shallow_copy(outline.decoder)
         if outline.has_embedding and last_streams is None:
             embeddings = self._table(outline.decoder.embed_tokens)[input_ids].to(outline.dtype).float()
         else:

@@ -15,7 +15,7 @@ from mhc_exporters.checkpoint.whole.boundaries import HEAD_INPUT, at_boundaries
 from mhc_exporters.checkpoint.whole.padding import Padding, Reordering
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["States", "Step", "refuse_other_layers"]
+__all__ = ["CachedModel", "States", "refuse_other_layers"]
 
 # By the layer's number, its "key" and "value", each [B,heads,length,D].
 States = dict[str, dict[str, Tensor]]
@@ -39,7 +39,7 @@ def refuse_other_layers(config: Any) -> None:
         )
 
 
-class Step(nn.Module):
+class CachedModel(nn.Module):
     """For a model whose layers keep nothing but keys and values.
 
     Beside the logits and the cache, it returns the values between the layers.

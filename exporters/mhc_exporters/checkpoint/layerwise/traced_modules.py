@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from mhc_exporters.families.family import Family, LayerInputs
 from mhc_exporters.families.tensor_cache import TensorCache
 
-__all__ = ["EmbeddingStep", "HeadStep", "LayerStep"]
+__all__ = ["TracedEmbedding", "TracedHead", "TracedLayer"]
 
 # Each stretch of the vocabulary becomes a weight of its own, so that the whole head is never transposed or widened.
 _HEAD_ROWS_AT_ONCE = 8192
 
 
-class EmbeddingStep(nn.Module):
+class TracedEmbedding(nn.Module):
     def __init__(self, embed_tokens: nn.Module, stream_count: int) -> None:
         super().__init__()
         self.embed_tokens = embed_tokens
@@ -26,7 +26,7 @@ class EmbeddingStep(nn.Module):
         return {"streams": self.embed_tokens(inputs["input_ids"]).unsqueeze(2).expand(-1, -1, self.stream_count, -1)}
 
 
-class LayerStep(nn.Module):
+class TracedLayer(nn.Module):
     """A state of the cache comes in as "past.NAME" and goes out as "present.NAME"."""
 
     def __init__(self, family: Family, layer: nn.Module, rotary: nn.Module | None) -> None:
@@ -48,7 +48,7 @@ class LayerStep(nn.Module):
         return {"streams": streams} if selected is None else {"streams": streams, "selected": selected}, cache
 
 
-class HeadStep(nn.Module):
+class TracedHead(nn.Module):
     def __init__(self, hc_head: nn.Module, norm: nn.Module, lm_head: Any) -> None:
         super().__init__()
         self.hc_head = hc_head

@@ -1,0 +1,92 @@
+"""Every private or deprecated name of torch that we use. When a release of torch moves one, this file changes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
+
+__all__ = [
+    "NAME_SCOPES_KEY",
+    "REGISTRATION_LOGGER",
+    "STACK_TRACE_KEY",
+    "declared_arguments",
+    "edit_count",
+    "forward_hooks",
+    "has_legacy_exporter",
+    "is_fake",
+    "legacy_constant",
+    "operator_of",
+    "register_legacy_symbolic",
+    "shallow_copy",
+    "tree_any",
+    "tree_leaves",
+    "tree_map_only",
+    "viewed_tensor",
+]
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+# Where the dynamo exporter logs, and what it notes on each node.
+REGISTRATION_LOGGER = "torch.onnx._internal.exporter._registration"
+NAME_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+STACK_TRACE_KEY = "pkg.torch.onnx.stack_trace"
+
+_OLDEST_LEGACY_OPSET = 9
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that owns the memory: `tensor` itself, unless it is a view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Rises whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before `forward`, and those that run after it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def shallow_copy(module: _Module) -> _Module:
+    """A module with the same children, which can be replaced without touching `module`."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+def operator_of(function: object) -> OpOverloadPacket | None:
+    """`torch.ops.a.b`, for itself and for its overloads such as `torch.ops.a.b.default`. None for anything else."""
+    if isinstance(function, OpOverload):
+        return function.overloadpacket
+    return function if isinstance(function, OpOverloadPacket) else None
+
+
+def declared_arguments(operator: OpOverloadPacket) -> list[torch.Argument]:
+    return list(operator.default._schema.arguments)
+
+
+def has_legacy_exporter() -> bool:
+    """torch has deprecated the exporter behind `dynamo=False`. Nothing of it may be needed to import our package."""
+    return hasattr(torch.onnx, "register_custom_op_symbolic")
+
+
+def register_legacy_symbolic(operator_name: str, symbolic: Callable[..., Any]) -> None:
+    """Tells the legacy exporter, if torch still has one, how to write an operator."""
+    if has_legacy_exporter():
+        torch.onnx.register_custom_op_symbolic(operator_name, symbolic, _OLDEST_LEGACY_OPSET)
+
+
+def legacy_constant(value: torch.Value, kind: Literal["i", "f"]) -> Any:
+    """The int or float that a value in the legacy exporter's graph holds."""
+    from torch.onnx import symbolic_helper  # it goes when that exporter does
+
+    return symbolic_helper._parse_arg(value, kind)
