@@ -63,7 +63,7 @@ def _site_row(site: SiteErrors, verbose: bool) -> list[object]:
 
 def _print_sites(report: Comparison, verbose: bool) -> None:
     if not report.sites:
-        print_line("No mHC sites correspond, so none was judged. If a model is unfused, fuse it first.")
+        print_line("No mHC sites correspond, so only the outputs were judged.")
         return
     first = report.divergence
     shown = report.sites
@@ -121,7 +121,7 @@ def _print_report(report: Comparison, args: argparse.Namespace) -> None:
     _print_files(report, args.verbose)
     if report.skipped:
         names = join_names(report.skipped, verbose=args.verbose)
-        print_line(f"Not compared, being on one side only or not numeric: {names}.")
+        print_line(f"Not compared, being on one side only: {names}.")
     if report.near_ties:
         print_line(f"Near ties changed {counted(report.near_ties, 'top-k choice')}, such as a token's experts.")
     _print_inputs(report, args)

@@ -125,6 +125,16 @@ def test_verification_takes_keywords_in_any_order(tmp_path, dynamo):
     assert (tmp_path / "model.onnx").exists()
 
 
+class Scaled(nn.Module):
+    def forward(self, x, scale=2.0):
+        return (x * scale).relu().topk(7).indices
+
+
+def test_verification_takes_a_default_number_tied_indices_and_a_script(tmp_path):
+    for model in (Scaled(), torch.jit.script(nn.Linear(8, 8))):
+        assert export(model.eval(), (X,), tmp_path / "model.onnx", dynamo=False, verify=True) == []
+
+
 def test_verification_changes_neither_the_model_nor_the_example(tmp_path):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm2d(3)).train()
     export(model, (X.clone(),), tmp_path / "model.onnx", dynamo=False)

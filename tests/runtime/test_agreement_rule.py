@@ -99,6 +99,10 @@ FAULTS = {
     "wrong in the fifth token only": only_where("is_fifth", "out0", "Neg (out0)"),
     "experts skipped in the fifth token only": only_where("is_fifth", "out3", "Sub (out3, out3)"),
     "wrong in decoding only": only_where("is_decoding", "out2", "Add (out2, out2)"),
+    "rows mixed in a batch": text(
+        "final = LayerNormalization (merged,",
+        "rows = ReduceMean (merged, axis0) mean = Max (merged, rows) final = LayerNormalization (mean,",
+    ),
     "the mask ignored": text("And (is_earlier, is_real_key)", "Identity (is_earlier)"),
     "the positions ignored": text("(place_table, position_ids)", "(place_table, queries_at)"),
     "the cached keys ignored": text(
@@ -223,6 +227,10 @@ PAIRS = {
         correct("float32", seed),
         Session(correct("bfloat16", seed), threads=1),
     ),
+    "an open session as the reference": lambda seed, _: (
+        Session(correct("float32", seed), threads=1),
+        correct("bfloat16", seed),
+    ),
     "lowered, by its outputs alone": lambda seed, low: (
         correct("bfloat16", seed),
         Session(low(correct("bfloat16", seed)), threads=1),
@@ -234,7 +242,7 @@ PAIRS = {
 def test_a_correct_pair_passes(name, seed, lowered):
     report = compare(*PAIRS[name](seed, lowered), input_shapes={"input_ids": (2, 48)}, seed=seed)
     assert (report.passed, report.divergence, report.untried) == (True, None, [])
-    assert report.steps == ["a prompt", "decoding one token", "continuing with several tokens"]
+    assert report.steps == ["the first inputs", "decoding one token", "continuing with several tokens"]
 
 
 def test_tokens_that_changed_expert_are_counted():
@@ -259,8 +267,8 @@ def test_tokens_that_changed_expert_are_counted():
     ("name", "step", "site", "cause"),
     [
         ("wrong in decoding only", "decoding one token", 2, "sublayer"),
-        ("the worst experts chosen", "a prompt", 1, "sublayer"),
-        ("h_res transposed at the last site, where the head's mean hides it", "a prompt", 3, "site"),
+        ("the worst experts chosen", "the first inputs", 1, "sublayer"),
+        ("h_res transposed at the last site, where the head's mean hides it", "the first inputs", 3, "site"),
     ],
 )
 def test_a_fault_is_located(name, step, site, cause):
@@ -280,3 +288,17 @@ def test_large_values_do_not_stretch_the_tolerance(dtype, large, channels):
         return language_model(dtype, weights, [edit])
 
     assert [compare(with_large_values(0), with_large_values(seed)).passed for seed in (0, 1)] == [True, False]
+
+
+def test_an_offset_in_a_router_s_scores_does_not_make_every_choice_a_near_tie():
+    def with_selection_bias(spread):
+        bias = 4 + spread * np.random.default_rng(0).standard_normal(16)
+        biased = "biased = Add (scores1, bias_of_router) unused, chosen1 = TopK (biased, axis2) "
+        edit = (
+            "best1, chosen1 = TopK (scores1, axis2)",
+            biased + "best1 = GatherElements <axis = 2> (scores1, chosen1)",
+        )
+        return language_model("bfloat16", weights_for(0) | {"bias_of_router": bias}, [edit])
+
+    report = compare(with_selection_bias(0.03), with_selection_bias(0))
+    assert (report.passed, report.divergence.index, len(report.wrong_choices)) == (False, 1, 1)

@@ -249,6 +249,58 @@ def test_a_large_output_is_judged_in_little_memory():
     assert peak < expected.nbytes / 2
 
 
+@pytest.mark.parametrize(
+    ("signature", "right", "wrong"),
+    [
+        (
+            "(int64[1,8] attention_mask) => (int64[1,1] y)",
+            "y = ArgMax <axis = 1, select_last_index = 1> (attention_mask)",
+            "y = ArgMax <axis = 1> (attention_mask)",
+        ),
+        (
+            "(float[1,8] attention_mask) => (int64[1,1] y)",
+            "y = ArgMax <axis = 1, select_last_index = 1> (attention_mask)",
+            "y = ArgMax <axis = 1> (attention_mask)",
+        ),
+        (
+            "(float[8,64] x) => (int64[8,9] y) <int64[1] k = {9}>",
+            "best, y = TopK (x, k)",
+            "best, y = TopK <sorted = 0> (x, k)",
+        ),
+        (
+            "(float[4] x) => (seq(float[4]) y, float[4] side)",
+            "side = Abs (x) y = SequenceConstruct (x, side)",
+            "side = Abs (x) y = SequenceConstruct (side, x)",
+        ),
+        (
+            "(float[4] x) => (string[4] y, float[4] side)",
+            "side = Abs (x) y = Cast <to = 8> (x)",
+            "side = Abs (x) other = Neg (x) y = Cast <to = 8> (other)",
+        ),
+        (
+            "(float[2,2] masked_image) => (float[2,2] y)",
+            "y = Identity (masked_image)",
+            "y = Transpose (masked_image)",
+        ),
+        (
+            "(int64[2] position, float[2] past_x) => (float[2] present_x)",
+            "at = Cast <to = 1> (position) present_x = Add (past_x, at)",
+            "at = Constant <value_floats = [0.0, 1.0]> () present_x = Add (past_x, at)",
+        ),
+    ],
+    ids=["integer ties", "exact ties", "order", "sequence", "text", "not a mask", "later positions"],
+)
+def test_faults_that_are_easy_to_overlook(signature, right, wrong):
+    models = [parse_model(f"g {signature} {{ {body} }}") for body in (right, wrong)]
+    assert [compare(models[0], other).passed for other in models] == [True, False]
+
+
+def test_a_model_of_an_old_opset_gets_a_verdict():
+    header = '<ir_version: 4, opset_import: ["": 8]> g (float[4,32] x) => (float[4,32] y)'
+    models = [onnx.parser.parse_model(f"{header} {{ t = Tanh (x) y = {last} (t) }}") for last in ("Identity", "Tanh")]
+    assert not compare(*models).passed
+
+
 def test_integers_must_be_equal():
     assert not compare(constant(100000, kind="int64"), constant(100001, kind="int64")).passed
 

@@ -39,8 +39,8 @@ def test_a_language_model_gets_a_valid_prompt_and_an_empty_cache():
 def test_the_mask_and_positions_follow_the_cache(total, shape):
     inputs = make_inputs(language_model(total), shapes={"input_ids": (3, 2), **shape})
     assert shapes_of(inputs) == [(3, 2, 7, 8), (3, 9), (3, 2), (3, 2)]
-    assert inputs.arrays["attention_mask"].tolist() == [[0] + [1] * 8] * 3
-    assert inputs.arrays["position_ids"].tolist() == [[6, 7]] * 3
+    assert inputs.arrays["attention_mask"].tolist() == [[0] + [1] * 8, [1] * 9, [0] + [1] * 8]
+    assert inputs.arrays["position_ids"].tolist() == [[6, 7], [7, 8], [6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,8 @@ def summing_model():
     return load(
         parse_model("""
         g (int64[B,S] input_ids, int64[B,total] attention_mask, int64[B,past] past_ids, int64[B,1] past_sum)
-          => (int64[B,?] present_ids, int64[B,1] present_sum) <int64[1] one = {1}, float[9] table = {0,0,0,0,0,0,0,0,0}> {
+          => (int64[B,?] present_ids, int64[B,1] present_sum)
+          <int64[1] one = {1}, float[9] table = {0,0,0,0,0,0,0,0,0}> {
             unused = Gather (table, input_ids)
             all = Concat <axis = 1> (past_ids, input_ids)
             present_ids = Mul (all, attention_mask)
@@ -81,7 +82,7 @@ def summing_model():
 def test_a_cache_is_one_that_the_model_filled(past):
     arrays = make_inputs(summing_model(), shapes={"input_ids": (2, 1), "attention_mask": (2, past + 1)}).arrays
     assert arrays["past_ids"].shape == (2, past)
-    assert not arrays["past_ids"][:, :3].any()
+    assert not arrays["past_ids"][0, :3].any()
     assert arrays["past_sum"].tolist() == arrays["past_ids"].sum(1, keepdims=True).tolist()
     assert arrays["past_sum"].all() == (past > 0)
 

@@ -124,7 +124,7 @@ def language_model(dtype, weights, edits=()):
         text = text.replace(old, new, 1)
     model = onnx.parser.parse_model(text)
 
-    integers = {"zero": 0, "one": 1, "five": 5, "axis1": [1], "axis2": [2], "square": [0, 0, 4, 4]}
+    integers = {"zero": 0, "one": 1, "five": 5, "axis0": [0], "axis1": [1], "axis2": [2], "square": [0, 0, 4, 4]}
     integers |= {"axes23": [2, 3], "axes34": [3, 4]}
     narrow = ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
     arrays = {name: np.array(value, np.int64) for name, value in integers.items()}

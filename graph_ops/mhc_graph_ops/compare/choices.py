@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.compare.rule import LOWEST_UNMASKED
 
-__all__ = ["Choice", "find_choices", "pair_choices"]
+__all__ = ["Choice", "Chosen", "find_choices", "pair_choices"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Choice:
         axis = self.node.attributes.get_int("axis")
         return axis if axis is not None else -1 if self.node.op_type == "TopK" else 0
 
+    @property
+    def is_sorted(self) -> bool:
+        return bool(self.node.attributes.get_int("sorted", 1))
+
     def score_rows(self, scores: np.ndarray) -> np.ndarray:
         rows = np.moveaxis(scores, self.axis, -1).astype(np.float64)
         return rows if self.node.attributes.get_int("largest", 1) else -rows
@@ -47,15 +51,23 @@ class Choice:
             return rows[..., 0]
         return np.moveaxis(rows, -1, self.axis)
 
-    def count_changed(self, run: Mapping[str, np.ndarray], other_indices: np.ndarray) -> int:
-        """In how many rows the other indices name other candidates than `run` chose. Those ruled out are all alike."""
+    def changed_rows(self, run: Mapping[str, np.ndarray], other_indices: np.ndarray) -> np.ndarray:
+        """Where the other indices name other candidates than `run` chose. Those that are ruled out are all alike."""
         scores = self.score_rows(run[str(self.scores.name)])
 
         def chosen(indices: np.ndarray) -> np.ndarray:
             rows = self.index_rows(indices)
             return np.sort(np.where(np.take_along_axis(scores, rows, -1) > LOWEST_UNMASKED, rows, -1))
 
-        return int((chosen(run[str(self.indices.name)]) != chosen(other_indices)).any(-1).sum())
+        return (chosen(run[str(self.indices.name)]) != chosen(other_indices)).any(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chosen:
+    """What another run made of a choice."""
+
+    indices: np.ndarray
+    scores: np.ndarray | None  # None if they cannot be seen
 
 
 def find_choices(model: ir.Model) -> list[Choice]:
@@ -69,5 +81,5 @@ def pair_choices(ours: list[Choice], theirs: list[Choice]) -> dict[Choice, Choic
     by_name = {choice.indices.name: choice for choice in theirs}
     named = {choice: by_name[choice.indices.name] for choice in ours if choice.indices.name in by_name}
     if len(named) < len(ours) and [c.node.op_type for c in ours] == [c.node.op_type for c in theirs]:
-        return dict(zip(ours, theirs, strict=True))
-    return named
+        named = dict(zip(ours, theirs, strict=True))
+    return {choice: match for choice, match in named.items() if choice.is_sorted == match.is_sorted}

@@ -52,7 +52,7 @@ def compare(
     files = [os.fspath(source) for source in sources]
     if plot is not None:
         check_can_plot(plot, input_files(files))
-    pairing = Pairing(Subject(a, threads), None if b is None else Subject(b, threads))
+    pairing = _pair(Subject(a, threads), None if b is None else Subject(b, threads))
     if plot is not None and pairing.other is not None:
         check_can_plot(plot, [*model_files(a, pairing.reference.model), *model_files(b, pairing.other.model)])
     given = inputs if isinstance(inputs, Mapping) else read_inputs(pairing.reference.model, files)
@@ -63,6 +63,13 @@ def compare(
     if plot is not None:
         save_plot(report, plot)
     return report
+
+
+def _pair(first: Subject, second: Subject | None) -> Pairing:
+    """The rule runs the reference again, with edits. An open session cannot be edited, so it takes the other part."""
+    if second is not None and second.has_graph and not first.has_graph and set(first.outputs) == set(second.outputs):
+        return Pairing(second, first)
+    return Pairing(first, second)
 
 
 def _compare_with_outputs(
@@ -132,11 +139,12 @@ def _compare_models(
 def _run_reference(
     pairing: Pairing, given: Mapping[str, np.ndarray], shapes: InputShapes | None, seed: int
 ) -> dict[str, _Step]:
-    """Runs it on the inputs and, if they leave its cache empty, on the steps that would follow."""
+    """Runs it on the inputs, and then on what those leave untried: a second row, and a cache that is not empty."""
     assert pairing.other is not None
     model = pairing.reference.model
     other = pairing.other.model
-    if not given and not shapes:
+    are_sizes_free = not given and not shapes
+    if are_sizes_free:
         shapes = feeding.fixed_shapes(model, other)
     runner = pairing.reference.open(pairing.watched(pairing.reference))
     first = make_inputs(model, given, shapes, seed, runner)
@@ -148,12 +156,17 @@ def _run_reference(
 
     first_step = run(first)
     later = {}
-    # Some models take only one token after a past, or few positions. The report names the steps that ran.
+    # Some models take only one row, one token after a past, or few positions. The report names the steps that ran.
     with contextlib.suppress(MhcError):
-        for name, inputs in continuations(model, first, seed, runner).items():
+        batched = make_inputs(model, None, feeding.two_rows(model, first), seed, runner) if are_sizes_free else first
+        if batched.axes != first.axes and feeding.can_take(other, batched):
+            later["a batch of two"] = run(batched)
+    with contextlib.suppress(MhcError):
+        prompt = later["a batch of two"].our_inputs if later else first
+        for name, inputs in continuations(model, prompt, seed, runner).items():
             if feeding.can_take(other, inputs):
                 later[name] = run(inputs)
-    return {"a prompt" if later else "the inputs": first_step} | later
+    return {"the first inputs" if later else "the inputs": first_step} | later
 
 
 def _run_other(runner: Runner, steps: Mapping[str, _Step]) -> dict[str, Run | MhcError]:

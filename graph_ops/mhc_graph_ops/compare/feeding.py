@@ -11,7 +11,7 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io.tensor_files import is_float
 from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, make_inputs, required_inputs, takes_shape
 
-__all__ = ["can_take", "fixed_shapes", "for_other", "rounded_for", "untried"]
+__all__ = ["can_take", "fixed_shapes", "for_other", "rounded_for", "two_rows", "untried"]
 
 
 def fixed_shapes(reference: ir.Model, other: ir.Model) -> InputShapes:
@@ -22,6 +22,18 @@ def fixed_shapes(reference: ir.Model, other: ir.Model) -> InputShapes:
         for name, value in required_inputs(other).items()
         if name in ours and value.shape is not None and value.shape.is_static()
         if takes_shape(ours[name], value.shape.numpy())
+    }
+
+
+def two_rows(model: ir.Model, feeds: Inputs) -> InputShapes:
+    """The shapes of `feeds`, with 2 on each dynamic axis that got 1, as a batch does."""
+    return {
+        name: [
+            2 if size == 1 and not isinstance(dim, int) else size
+            for dim, size in zip(value.shape, feeds.arrays[name].shape, strict=True)
+        ]
+        for name, value in required_inputs(model).items()
+        if value.shape is not None
     }
 
 

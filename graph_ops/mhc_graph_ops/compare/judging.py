@@ -15,9 +15,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from mhc_graph_ops.compare import rule
-from mhc_graph_ops.compare.choices import Choice, find_choices
+from mhc_graph_ops.compare.choices import Choice, Chosen, find_choices
 from mhc_graph_ops.compare.reruns import Rerun
 from mhc_graph_ops.compare.subjects import Arrays, Subject
+from mhc_graph_ops.io.tensor_files import is_float
 
 __all__ = ["Evidence", "Judgement", "TokenErrors", "judge"]
 
@@ -34,7 +35,7 @@ class Evidence:
 
     values: Arrays
     streams: Collection[str] = ()  # those of `values` that the reference can take over
-    choices: Mapping[Choice, np.ndarray] = dataclasses.field(default_factory=dict)  # the indices that it chose
+    choices: Mapping[Choice, Chosen] = dataclasses.field(default_factory=dict)
     # A token is all of its streams, which in a trained model can differ in size a thousandfold.
     token_widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
@@ -63,17 +64,37 @@ class Judgement:
 
 def judge(reference: Subject, feeds: Arrays, ours: Arrays, evidence: Evidence, dtype: str) -> Judgement:
     """`ours` is the reference's own run. It is emptied if a later run replaces it, to save its memory."""
-    changed = sum(choice.count_changed(ours, indices) for choice, indices in evidence.choices.items())
-    judgement = _Judge(reference, feeds, evidence, dtype).settle(ours)
-    return dataclasses.replace(judgement, near_ties=judgement.near_ties + changed if judgement.passed else 0)
+    changed = {choice: choice.changed_rows(ours, chosen.indices) for choice, chosen in evidence.choices.items()}
+    unexplained = {
+        choice: rows & _has_equal_scores(choice, ours, evidence.choices[choice]) for choice, rows in changed.items()
+    }
+    judgement = _Judge(reference, feeds, evidence, dtype, unexplained).settle(ours)
+    near_ties = judgement.near_ties + sum(int(rows.sum()) for rows in changed.values())
+    return dataclasses.replace(judgement, near_ties=near_ties if judgement.passed else 0)
+
+
+def _has_equal_scores(choice: Choice, ours: Arrays, chosen: Chosen) -> np.ndarray:
+    """In such a row, rounding cannot be why the two runs chose otherwise: they break ties in different ways."""
+    if chosen.scores is None:
+        return np.array(False)
+    return (choice.score_rows(ours[str(choice.scores.name)]) == choice.score_rows(chosen.scores)).all(-1)
 
 
 class _Judge:
-    def __init__(self, reference: Subject, feeds: Arrays, evidence: Evidence, dtype: str) -> None:
+    def __init__(
+        self,
+        reference: Subject,
+        feeds: Arrays,
+        evidence: Evidence,
+        dtype: str,
+        unexplained: Mapping[Choice, np.ndarray],
+    ) -> None:
         self._reference = reference
         self._feeds = feeds
         self._evidence = evidence
         self._dtype = dtype
+        self._unexplained = unexplained
+        self._their_indices = {str(choice.indices.name): chosen.indices for choice, chosen in evidence.choices.items()}
         self._choices = find_choices(reference.model)
         self._wanted = {*evidence.values, *(str(v.name) for c in self._choices for v in (c.scores, c.indices))}
         self._taken_over: Arrays = {}
@@ -82,7 +103,7 @@ class _Judge:
 
     def settle(self, ours: Arrays) -> Judgement:
         judgement = self._against(ours)
-        if judgement.passed or not self._reference.has_graph:
+        if judgement.passed or not self._reference.can_be_edited:
             return judgement
         drift = judgement.values
         self._follow(ours)
@@ -99,10 +120,10 @@ class _Judge:
             name: TokenErrors(self._errors(name, theirs, ours), rule.tolerances(usual, self._rounding_errors[name]))
             for name, theirs in self._evidence.values.items()
         }
-        choices = {
-            choice: self._judge_choice(choice, choice.index_rows(indices), ours)
-            for choice, indices in self._evidence.choices.items()
-        }
+        choices = {}
+        for choice, chosen in self._evidence.choices.items():
+            found = self._judge_choice(choice, choice.index_rows(chosen.indices), ours)
+            choices[choice] = TokenErrors(np.where(self._unexplained[choice], np.inf, found.errors), found.tolerances)
         return Judgement(values, choices)
 
     def _follow(self, ours: Arrays) -> None:
@@ -110,7 +131,7 @@ class _Judge:
         self._taken_over = {
             name: self._evidence.values[name].astype(ours[name].dtype) for name in self._evidence.streams
         }
-        self._taken_over |= {str(choice.indices.name): indices for choice, indices in self._evidence.choices.items()}
+        self._taken_over |= self._their_indices
         if self._taken_over:
             ours.clear()
             ours |= self._run(Rerun(self._reference, self._wanted, self._taken_over))
@@ -130,6 +151,7 @@ class _Judge:
         """Excuses the tokens that a near tie can have moved so far, unless that is most of them."""
         wrong = {name: found for name, found in judgement.values.items() if found.is_wrong.any()}
         unseen = [choice for choice in self._choices if choice not in self._evidence.choices]
+        unseen = [choice for choice in unseen if is_float(ours[str(choice.scores.name)].dtype)]
         tipped = {str(choice.indices.name): self._tipped(choice, ours) for choice in unseen}
         tipped = {name: indices for name, indices in tipped.items() if (indices != ours[name]).any()}
         if not tipped or not wrong or any(f.is_wrong.mean() > _MOST_TOKENS_ON_UNSEEN_TIES for f in wrong.values()):
@@ -151,8 +173,7 @@ class _Judge:
 
     def _run(self, rerun: Rerun) -> Arrays:
         """A choice that was taken over is judged as a choice, even if it is an output too."""
-        taken = {str(choice.indices.name): indices for choice, indices in self._evidence.choices.items()}
-        return rerun.run(self._feeds) | taken
+        return rerun.run(self._feeds) | self._their_indices
 
     def _note_rounding(self, rounded: Arrays, ours: Arrays) -> None:
         for name, errors in self._rounding_errors.items():
@@ -166,7 +187,7 @@ class _Judge:
     def _judge_choice(self, choice: Choice, chosen: np.ndarray, ours: Arrays) -> TokenErrors:
         scores = choice.score_rows(ours[str(choice.scores.name)])
         tolerances = rule.choice_tolerances(self._dtype, scores, self._rounded_scores[choice])
-        return TokenErrors(rule.choice_errors(chosen, scores), tolerances)
+        return TokenErrors(rule.choice_errors(chosen, scores, in_order=choice.is_sorted), tolerances)
 
     def _tipped(self, choice: Choice, ours: Arrays) -> np.ndarray:
         """The choice's indices, with the runner-up in place of the last winner wherever the two nearly tie."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.compare.choices import Choice, find_choices, pair_choices
+from mhc_graph_ops.compare.choices import Choice, Chosen, find_choices, pair_choices
 from mhc_graph_ops.compare.replay import Observation
 from mhc_graph_ops.compare.sites import STREAMS, Role, Site, counterparts, find_sites, source_of
 from mhc_graph_ops.compare.subjects import Arrays, Subject
@@ -73,8 +73,8 @@ class Pairing:
     def streams(self, seen: Observation) -> Iterator[tuple[str, str, np.ndarray]]:
         """For each of the site's streams: its port, its name in the reference, and the other run's array."""
         values: Mapping[Role, ir.Value] = seen.site.values if self.reference_leads else seen.counterpart
-        arrays = seen.theirs if self.reference_leads else seen.ours
-        for role in seen.theirs:
+        arrays = seen.at_counterpart if self.reference_leads else seen.at_site
+        for role in seen.at_counterpart:
             if role[1] in STREAMS:
                 yield role[1], str(values[role].name), arrays[role]
 
@@ -83,18 +83,29 @@ class Pairing:
         outputs = self.reference.model.graph.outputs
         return [str(value.name) for value in outputs if (node := value.producer()) and node.op_type == schema.POST.name]
 
-    def chosen(self, ours: Arrays, theirs: Arrays) -> dict[Choice, np.ndarray]:
-        """The other run's indices, for each of the reference's choices that has a counterpart of its own shape."""
+    def chosen(self, ours: Arrays, theirs: Arrays) -> dict[Choice, Chosen]:
+        """What the other run chose, where it has the choice or returns its indices. Integers have no near ties."""
         found = {}
-        for choice, match in self.choices.items():
-            pairs = ((choice.scores, match.scores), (choice.indices, match.indices))
-            if all(ours[str(a.name)].shape == theirs[str(b.name)].shape for a, b in pairs):
-                found[choice] = theirs[str(match.indices.name)]
-        return {choice: indices for choice, indices in found.items() if indices.size}
+        for choice in self._own_choices:
+            scores = ours.get(str(choice.scores.name))
+            match = self.choices.get(choice)
+            name = self.outputs.get(str(choice.indices.name)) if match is None else match.indices.name
+            indices = theirs.get(name or "")
+            if scores is None or indices is None or not is_float(scores.dtype):
+                continue
+            their_scores = None if match is None else theirs[str(match.scores.name)]
+            has_our_shapes = indices.shape == ours[str(choice.indices.name)].shape and indices.dtype.kind == "i"
+            has_our_shapes &= their_scores is None or their_scores.shape == scores.shape
+            if has_our_shapes and indices.size and 0 <= indices.min() <= indices.max() < scores.shape[choice.axis]:
+                found[choice] = Chosen(indices.astype(np.int64), their_scores)
+        return found
 
     def site_around(self, choice: Choice) -> int | None:
         """The index of the last site that begins before the choice."""
-        node = (choice if self.reference_leads else self.choices[choice]).node
+        leading = choice if self.reference_leads else self.choices.get(choice)
+        if leading is None:
+            return None
+        node = leading.node
         assert node.graph is not None
         position = node.graph.index(node)
         before = [index for index, (site, _) in enumerate(self.sites) if node.graph.index(site.first_node) < position]

@@ -24,26 +24,32 @@ def probe_sites(
     other: Subject, feeds: Arrays, their_run: Arrays, sites: Sequence[Observation]
 ) -> list[list[Difference]]:
     """What each site gets wrong there. `their_run` has the source of each site's streams."""
-    probed = [seen for seen in sites if seen.their_pre is None and seen.is_conclusive and _X in seen.theirs]
+    probed = [
+        seen for seen in sites if seen.counterpart_pre is None and seen.is_conclusive and _X in seen.at_counterpart
+    ]
     if not probed:
         return [[] for _ in sites]
     replaced = {}
     for seen in probed:
         name = str(source_of(seen.counterpart[_X]).name)
-        replaced[name] = _faint(seen.theirs[_X]).astype(their_run[name].dtype).reshape(their_run[name].shape)
+        replaced[name] = _faint(seen.at_counterpart[_X]).astype(their_run[name].dtype).reshape(their_run[name].shape)
     wanted = {str(seen.counterpart[role].name) for seen in probed for role in _results(seen)}
     run = Rerun(other, wanted, replaced).run(feeds)
 
     def differences(seen: Observation) -> list[Difference]:
-        x = replaced[str(source_of(seen.counterpart[_X]).name)].astype(seen.theirs[_X].dtype)
-        theirs = {role: run[str(seen.counterpart[role].name)].reshape(seen.ours[role].shape) for role in _results(seen)}
-        return own_differences(dataclasses.replace(seen, theirs=theirs | {_X: x.reshape(seen.ours[_X].shape)}))
+        x = replaced[str(source_of(seen.counterpart[_X]).name)].astype(seen.at_counterpart[_X].dtype)
+        theirs = {
+            role: run[str(seen.counterpart[role].name)].reshape(seen.at_site[role].shape) for role in _results(seen)
+        }
+        return own_differences(
+            dataclasses.replace(seen, at_counterpart=theirs | {_X: x.reshape(seen.at_site[_X].shape)})
+        )
 
     return [differences(seen) if any(seen is each for each in probed) else [] for seen in sites]
 
 
 def _results(seen: Observation) -> list[Role]:
-    return [role for role in seen.theirs if role[0] == "pre" and role != _X]
+    return [role for role in seen.at_counterpart if role[0] == "pre" and role != _X]
 
 
 def _faint(x: np.ndarray) -> np.ndarray:

@@ -31,41 +31,41 @@ _NEARLY_SHUT = 1e-2
 
 @dataclasses.dataclass(frozen=True)
 class Observation:
-    """One site, with what its values held in its own model and in the other."""
+    """A site of a fused model, its counterpart in the other, and what both held. Either may be the reference."""
 
     site: Site
     counterpart: Mapping[Role, ir.Value]
-    ours: Mapping[Role, np.ndarray]
-    theirs: Mapping[Role, np.ndarray]
-    our_precision: str
-    their_precision: str
+    at_site: Mapping[Role, np.ndarray]
+    at_counterpart: Mapping[Role, np.ndarray]
+    site_precision: str
+    counterpart_precision: str
 
     @property
-    def their_pre(self) -> ir.Node | None:
+    def counterpart_pre(self) -> ir.Node | None:
         """The other model's node, if it has one of the same kind."""
         value = self.counterpart.get(("pre", "h_post"))
         node = None if value is None else value.producer()
         is_alike = node is not None and node.op_identifier() == self.site.nodes["pre"].op_identifier()
-        return node if is_alike and ("pre", "phi") in self.theirs else None
+        return node if is_alike and ("pre", "phi") in self.at_counterpart else None
 
     @property
     def wide_gates(self) -> list[Role]:
         """The other model's gates that it computes in float32, from weights that can be taken for ours."""
-        if self.their_pre is None and self.our_precision != self.their_precision:
+        if self.counterpart_pre is None and self.site_precision != self.counterpart_precision:
             return []
-        gates = [role for role in self.theirs if role[1] in GATES]
-        return [role for role in gates if self.their_precision == "float32" or self._is_wide(role)]
+        gates = [role for role in self.at_counterpart if role[1] in GATES]
+        return [role for role in gates if self.counterpart_precision == "float32" or self._is_wide(role)]
 
     @property
     def is_conclusive(self) -> bool:
         """Whether the replay alone can fail the site. Gates that were computed in 16 bits can be far off."""
-        return bool(self.wide_gates) or self.our_precision == self.their_precision == "float32"
+        return bool(self.wide_gates) or self.site_precision == self.counterpart_precision == "float32"
 
     def _is_wide(self, role: Role) -> bool:
         x = self.counterpart.get(("pre", "x"))
-        if x is None or ("pre", "x") not in self.theirs:
+        if x is None or ("pre", "x") not in self.at_counterpart:
             return False
-        streams = dict.fromkeys(aliases(x), ir.DataType.from_numpy(self.theirs["pre", "x"].dtype))
+        streams = dict.fromkeys(aliases(x), ir.DataType.from_numpy(self.at_counterpart["pre", "x"].dtype))
         return precision_of_nodes(_nodes_between(streams, self.counterpart[role]), streams) == "float32"
 
 
@@ -89,11 +89,13 @@ def _nodes_between(streams: Mapping[ir.Value, ir.DataType], gate: ir.Value) -> l
 
 def changes(seen: Observation) -> tuple[list[str], list[str]]:
     """The weights, and the attributes, that differ between two fused sites."""
-    if seen.their_pre is None:
+    if seen.counterpart_pre is None:
         return [], []
-    weights = [name for name in _WEIGHTS if not _is_same(seen.ours["pre", name], seen.theirs["pre", name], seen)]
+    weights = [
+        name for name in _WEIGHTS if not _is_same(seen.at_site["pre", name], seen.at_counterpart["pre", name], seen)
+    ]
     ours = attributes_of(seen.site.nodes["pre"])
-    theirs = attributes_of(seen.their_pre)
+    theirs = attributes_of(seen.counterpart_pre)
     return weights, [name for name in ours if not _is_same_attribute(ours[name], theirs[name])]
 
 
@@ -103,7 +105,7 @@ def _is_same_attribute(ours: float, theirs: float) -> bool:
 
 def _is_same(ours: np.ndarray, theirs: np.ndarray, seen: Observation) -> bool:
     """Loading a checkpoint in 16 bits may round its weights, and that is no change."""
-    if seen.our_precision != seen.their_precision and np.allclose(ours, theirs, rtol=_TWO_ROUNDINGS, atol=0):
+    if seen.site_precision != seen.counterpart_precision and np.allclose(ours, theirs, rtol=_TWO_ROUNDINGS, atol=0):
         return True  # fusion may have multiplied two rounded weights
     return _is_rounding_of(ours, theirs)
 
@@ -121,15 +123,15 @@ def own_differences(seen: Observation) -> list[Difference]:
     differences = []
     if changes(seen)[0] and ("pre", "h_in") in replayed:
         # The read gate is not an output, and 16-bit rounding could hide what a changed weight does to it.
-        weights = {role: array for role, array in seen.theirs.items() if role[1] in _WEIGHTS}
-        exact = _replay(dataclasses.replace(seen, ours={**seen.ours, **weights}))["pre", "h_in"]
+        weights = {role: array for role, array in seen.at_counterpart.items() if role[1] in _WEIGHTS}
+        exact = _replay(dataclasses.replace(seen, at_site={**seen.at_site, **weights}))["pre", "h_in"]
         errors = rule.length_errors(exact, replayed["pre", "h_in"])
         summary = summarise("h_in", replayed["pre", "h_in"], exact)
         differences.append(judged_by_tokens(summary, errors, rule.GATE_TOLERANCE))
-    for role in (role for role in replayed if role in seen.theirs):
-        summary = summarise(role[1], replayed[role], seen.theirs[role])
+    for role in (role for role in replayed if role in seen.at_counterpart):
+        summary = summarise(role[1], replayed[role], seen.at_counterpart[role])
         if role in seen.wide_gates:
-            differences += _judge_gate(summary, replayed[role], seen.theirs[role], seen)
+            differences += _judge_gate(summary, replayed[role], seen.at_counterpart[role], seen)
         elif role[1] not in GATES:
             errors = _stream_errors(seen, role, replayed[role])
             differences.append(judged_by_tokens(summary, errors, _stream_tolerance(seen, role)))
@@ -139,7 +141,7 @@ def own_differences(seen: Observation) -> list[Difference]:
 def _judge_gate(summary: Difference, exact: np.ndarray, theirs: np.ndarray, seen: Observation) -> list[Difference]:
     differences = [judged_by_tokens(summary, rule.gate_errors(theirs, exact), rule.GATE_TOLERANCE)]
     attributes = attributes_of(seen.site.nodes["pre"])
-    if summary.name == "h_res" and "num_iters" in attributes and seen.their_pre is None:
+    if summary.name == "h_res" and "num_iters" in attributes and seen.counterpart_pre is None:
         flat = (-1, attributes["hc_mult"] ** 2)
         errors = rule.column_sum_errors(theirs.reshape(flat), exact.reshape(flat))
         differences.append(judged_by_tokens(summary, errors, rule.COLUMN_SUM_TOLERANCE))
@@ -147,19 +149,19 @@ def _judge_gate(summary: Difference, exact: np.ndarray, theirs: np.ndarray, seen
 
 
 def _stream_errors(seen: Observation, role: Role, exact: np.ndarray) -> np.ndarray:
-    x = seen.theirs[role[0], "x"]
+    x = seen.at_counterpart[role[0], "x"]
     tokens = (math.prod(x.shape[:-2]), math.prod(exact.shape[x.ndim - 2 :]))
     streams = x.reshape(tokens[0], math.prod(x.shape[-2:])).astype(np.float64)
     shortest = _NEARLY_SHUT * np.linalg.norm(streams, axis=1)
-    return rule.length_errors(seen.theirs[role].reshape(tokens), exact.reshape(tokens), shortest)
+    return rule.length_errors(seen.at_counterpart[role].reshape(tokens), exact.reshape(tokens), shortest)
 
 
 def _stream_tolerance(seen: Observation, role: Role) -> float:
     """Our kernels round once. Standard operators may round at each step. Both inherit the gates' errors."""
     producer = seen.counterpart[role].producer()
     if producer is not None and producer.domain == schema.DOMAIN:
-        return max(rule.weighted_sum_tolerance(seen.theirs[role].dtype.name), rule.GATE_TOLERANCE)
-    return max(rule.usual_tolerance(seen.their_precision), rule.GATE_TOLERANCE)
+        return max(rule.weighted_sum_tolerance(seen.at_counterpart[role].dtype.name), rule.GATE_TOLERANCE)
+    return max(rule.usual_tolerance(seen.counterpart_precision), rule.GATE_TOLERANCE)
 
 
 def _replay(seen: Observation) -> dict[Role, np.ndarray]:
@@ -168,7 +170,7 @@ def _replay(seen: Observation) -> dict[Role, np.ndarray]:
     for stage, node in seen.site.nodes.items():
         operator = schema.OPERATORS[node.op_type]
         needed = [port.name for port in operator.inputs if port.has_stream_type or port.name == "premix"]
-        if any((stage, name) not in seen.theirs for name in needed):
+        if any((stage, name) not in seen.at_counterpart for name in needed):
             break
         if stage == "post":
             results |= _wired_gates(seen, results)
@@ -180,8 +182,8 @@ def _replay(seen: Observation) -> dict[Role, np.ndarray]:
 
 
 def _input(seen: Observation, role: Role, replayed: Mapping[Role, np.ndarray]) -> np.ndarray:
-    ours = seen.ours[role]
-    theirs = seen.theirs.get(role, ours)
+    ours = seen.at_site[role]
+    theirs = seen.at_counterpart.get(role, ours)
     if role[1] in _WEIGHTS:
         return theirs if _is_same(ours, theirs, seen) else ours
     return replayed.get(role, theirs)
@@ -194,7 +196,7 @@ def _wired_gates(seen: Observation, replayed: Mapping[Role, np.ndarray]) -> dict
     for name in ("h_post", "h_res"):
         if ("pre", name) not in replayed:
             continue
-        gate = replayed["pre", name].reshape(seen.ours["post", name].shape)
+        gate = replayed["pre", name].reshape(seen.at_site["post", name].shape)
         source = source_of(values["post", name])
         node = source.producer()
         if name == "h_res" and node is not None and _swaps_last_axes(node) and node.inputs[0] is not None:

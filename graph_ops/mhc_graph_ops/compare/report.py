@@ -40,14 +40,14 @@ class Comparison:
 
     passed: bool
     outputs: list[Difference]
-    skipped: list[str]  # outputs that only one side has, or that are not numeric
+    skipped: list[str]  # outputs that only one side has
     missing: list[str]  # those of `skipped` that the reference computed, and the other side lacks
     generated: list[str] = dataclasses.field(default_factory=list)  # inputs
     axes: dict[str, int] = dataclasses.field(default_factory=dict)
     untried: list[str] = dataclasses.field(default_factory=list)  # inputs that were empty or all zeros in every step
     precision: str = "float32"  # the narrowest type that either side computes in
     step: str = ""
-    steps: list[str] = dataclasses.field(default_factory=list)  # such as "a prompt" and "decoding one token"
+    steps: list[str] = dataclasses.field(default_factory=list)  # such as "a batch of two" and "decoding one token"
     near_ties: int = 0  # top-k choices that differ because rounding tipped them, or an earlier one
     wrong_choices: list[Difference] = dataclasses.field(default_factory=list)  # those that rounding does not explain
     files: dict[str, Path] = dataclasses.field(default_factory=dict)  # the file that each saved output was read from

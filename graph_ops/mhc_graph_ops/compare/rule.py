@@ -64,7 +64,7 @@ def weighted_sum_tolerance(dtype: str) -> float:
     return max(float(ml_dtypes.finfo(dtype).eps), usual_tolerance("float32"))
 
 
-def tolerances(usual: float, rounding_errors: Iterable[np.ndarray]) -> np.ndarray:
+def tolerances(usual: float | np.ndarray, rounding_errors: Iterable[np.ndarray]) -> np.ndarray:
     """`rounding_errors` are those of the reference's runs with rounding. One that is not finite excuses nothing."""
     excused = (np.nan_to_num(errors, nan=0, posinf=0) * _ROUNDING_FACTOR for errors in rounding_errors)
     return np.minimum(functools.reduce(np.maximum, excused, np.array(usual)), MOST_EXCUSED)
@@ -129,15 +129,18 @@ def column_sum_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return _distances(sums[0], sums[1]) / np.sqrt(expected.shape[-1])
 
 
-def choice_errors(chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def choice_errors(chosen: np.ndarray, scores: np.ndarray, *, in_order: bool = False) -> np.ndarray:
     """How far the scores of what a top-k chose fall short of the best ones, as a share of the best.
 
     `chosen` is [...,k] and `scores` is [...,candidates]. With scores [9, 5.01, 5], choosing the first and the last
-    is off by 0.001: a near tie, in bfloat16. Among equal scores, any choice is right.
+    is off by 0.001: a near tie, in bfloat16. Among equal scores, any choice is right. With `in_order`, `chosen`
+    must also have the best first.
     """
     scores = scores.astype(np.float64)
     best = np.sort(scores)[..., : -chosen.shape[-1] - 1 : -1]
-    taken = np.sort(np.take_along_axis(scores, chosen, -1))[..., ::-1]
+    taken = np.take_along_axis(scores, chosen, -1)
+    if not in_order:
+        taken = np.sort(taken)[..., ::-1]
     sizes = np.abs(_finite(best))
     return (_distances(taken, best) / np.maximum(np.maximum(sizes, sizes[..., :1]), _TINY)).max(-1, initial=0)
 
@@ -147,7 +150,10 @@ def choice_tolerances(dtype: str, scores: np.ndarray, rounded_scores: Iterable[n
     best = np.maximum(np.abs(_finite(scores.max(-1, keepdims=True))), _TINY)
     is_candidate = scores > LOWEST_UNMASKED
     noise = (np.where(is_candidate, _distances(rounded, scores) / best, 0).max(-1) for rounded in rounded_scores)
-    return tolerances(usual_tolerance(dtype) / 2, noise)
+    # Scores of 4.01, 4.02 and 4.03 are not all near ties just because they share an offset.
+    lowest = np.where(is_candidate, scores, np.inf).min(-1)
+    spread = np.nan_to_num(_distances(scores.max(-1), lowest) / best[..., 0], posinf=1)
+    return tolerances(usual_tolerance(dtype) / 2 * np.clip(spread, _TINY, 1), noise)
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

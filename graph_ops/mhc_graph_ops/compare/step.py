@@ -118,8 +118,13 @@ def _observe(pairing: Pairing, ours: Arrays, theirs: Arrays, outputs: Arrays, pr
     That shows as streams that are unrelated, between models whose outputs agree.
     """
     observations = pairing.observe(ours, theirs)
-    by_name = [seen for seen in observations if seen.their_pre is None]
-    pairs = [(seen.theirs[role], seen.ours[role]) for seen in by_name for role in seen.theirs if role[1] in ("x", "y")]
+    by_name = [seen for seen in observations if seen.counterpart_pre is None]
+    pairs = [
+        (seen.at_counterpart[role], seen.at_site[role])
+        for seen in by_name
+        for role in seen.at_counterpart
+        if role[1] in ("x", "y")
+    ]
     if not any(a.size and rule.length_errors(a.ravel(), b.ravel()) > rule.MOST_EXCUSED for a, b in pairs):
         return observations
     usual = rule.usual_tolerance(precision)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -21,6 +22,8 @@ from mhc_graph_ops.runtime.signature import signature_model
 __all__ = ["Arrays", "Subject", "expose", "run_by_name"]
 
 Arrays = dict[str, np.ndarray]
+
+_OLDEST_EDITABLE_OPSET = 11  # the first with GatherElements
 
 
 class Subject:
@@ -45,6 +48,11 @@ class Subject:
     @property
     def has_graph(self) -> bool:
         return self._runner is None
+
+    @property
+    def can_be_edited(self) -> bool:
+        """Whether it can be run again with the nodes that a rerun adds."""
+        return self.has_graph and self.model.opset_imports.get("", 0) >= _OLDEST_EDITABLE_OPSET
 
     def open(self, watched: Iterable[ir.Value] = ()) -> Runner:
         """A session whose outputs are the model's own and the `watched` values."""
@@ -72,8 +80,18 @@ def expose(model: ir.Model, names: Iterable[str]) -> set[str]:
 
 
 def run_by_name(runner: Runner, feeds: Mapping[str, np.ndarray]) -> Arrays:
-    """Every output that is a numeric tensor."""
     names = [output.name for output in runner.get_outputs()]
     with progress("Running"):
-        results = zip(names, runner.run(names, feeds), strict=True)
-    return {name: array for name, array in results if isinstance(array, np.ndarray) and not array.dtype.hasobject}
+        return dict(zip(names, map(_as_numbers, runner.run(names, feeds)), strict=True))
+
+
+def _as_numbers(result: object) -> np.ndarray:
+    """Text becomes checksums, and a sequence or a map one row of all that it holds, so that every output is judged."""
+    if isinstance(result, np.ndarray) and not result.dtype.hasobject:
+        return result
+    if isinstance(result, np.ndarray):
+        return np.array([zlib.crc32(str(text).encode()) for text in result.flat], np.int64).reshape(result.shape)
+    if isinstance(result, dict):
+        return np.array([result[key] for key in sorted(result)])
+    parts = [_as_numbers(item).ravel() for item in result] if isinstance(result, list) else []
+    return np.concatenate(parts) if parts else np.zeros(0)

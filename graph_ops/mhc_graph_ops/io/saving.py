@@ -23,6 +23,7 @@ from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.serializing import to_proto
 from mhc_graph_ops.io.streaming import disk_bytes
 from mhc_graph_ops.io.training import lost_training_values, training_info
+from mhc_graph_ops.io.transpose_forms import separate_transposes
 from mhc_graph_ops.io.weight_writing import embed_remaining_weights, write_weights
 
 __all__ = [
@@ -111,6 +112,7 @@ def save(
     refuse_overwriting([target], sources)
     training = _training_info_to_keep(model, target)
     protect_epsilons(model)
+    separate_transposes(model)
     size = sum(tensor.nbytes for tensor in all_tensors(model))
     with writing(target), scratch_beside(path) as folder:
         staged = folder / target.name

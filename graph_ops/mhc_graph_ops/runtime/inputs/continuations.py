@@ -74,4 +74,7 @@ def _next_step(model: ir.Model, prompt: Inputs, seed: int, runner: Runner) -> di
     if not all(takes_shape(inputs[name], array.shape) for name, array in state.items()):
         return {}
     shapes = {name: prompt.arrays[name].shape for name in TOKEN_INPUTS if name in inputs}
+    for name, array in prompt.arrays.items():
+        if "position" in name and array.dtype.kind in "iu" and array.size:
+            state[name] = array + (array.max() + 1 - array.min())
     return {"the next step": dataclasses.replace(make_inputs(model, state, shapes, seed + 1), generated=list(inputs))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 
 import numpy as np
@@ -31,7 +32,7 @@ def generate(value: ir.Value, sizes: InputSizes, mask: np.ndarray | None, seed: 
     shape = sizes.shapes[name]
     # Seeded by name, so that an input has the same values whatever the other inputs are.
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    if "mask" in name and shape and name not in sizes.caches:
+    if re.search("mask(?!ed)", name) and shape and name not in sizes.caches:
         return _mask(name, shape, dtype, sizes)
     if is_float(dtype):
         return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype, copy=False)
@@ -52,7 +53,8 @@ def _mask(name: str, shape: tuple[int, ...], dtype: np.dtype, sizes: InputSizes)
     """There are three cases. With . for padding:
 
     1. A mask of queries by keys is causal.
-    2. With a cache, the padding is on the left, in the past: `...ppppp` then `nn`. A first prompt has none.
+    2. With a cache, the padding is on the left, in the past: `...ppppp` then `nn`. A first prompt has none, and
+       nor has every second row.
     3. Otherwise the last quarter is padding: `nnnnnn..`. On the left, it would have no token to attend to.
     """
     length = shape[-1]
@@ -61,8 +63,8 @@ def _mask(name: str, shape: tuple[int, ...], dtype: np.dtype, sizes: InputSizes)
         is_additive = is_float(dtype) and len(shape) == 4
         return np.broadcast_to(np.where(is_seen, 0, _MASKED_OUT) if is_additive else is_seen, shape).astype(dtype)
     mask = np.ones(shape, dtype)
-    if sizes.caches:
-        mask[..., : min(sizes.past // 4, _MOST_LEFT_PADDING)] = 0
+    if sizes.caches and len(shape) > 1:
+        mask[::2, ..., : min(sizes.past // 4, _MOST_LEFT_PADDING)] = 0
     else:
         mask[..., length - length // 4 :] = 0
     return mask
