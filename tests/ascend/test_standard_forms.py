@@ -115,6 +115,14 @@ def test_random_numbers_name_their_type(tmp_path, op_type, dtype):
     assert attributes(nodes_of(copy, op_type)[0]) == {"dtype": dtype}
 
 
+def test_a_stale_declared_size_is_not_built_into_the_copy(tmp_path):
+    model = parse_model("""g (float[n] x, int64[1] i) => (float[3] t, float[1] y) {
+        t = Neg (x)  y = GatherElements (t, i)
+    }""")
+    _, last = on_onnxruntime(copy_of(model, tmp_path), {"x": np.arange(5, dtype=np.float32), "i": ints(-1)})
+    assert last.tolist() == [-4]
+
+
 def test_expand_is_lengthened_where_the_rank_is_unknown(tmp_path):
     model = BY_NAME["expand"].model()
     for value in (model.graph.input[0], model.graph.output[0]):

@@ -96,10 +96,6 @@ def add_copy(build: Builder, inputs: Sequence[ir.Value | None], **changes: Attri
 
 
 def add_sizes(build: Builder, value: ir.Value | None, start: int, end: int) -> ir.Value:
-    """The vector value.shape[start:end]. It is a constant if it can be, since GE must work out whatever is not."""
-    sizes = [None] if value is None or value.shape is None else value.shape.dims[start:end]
-    fixed = [size for size in sizes if isinstance(size, int)]
-    if len(fixed) == len(sizes):
-        return build.integers(*fixed)
+    """The vector value.shape[start:end]. It is never a constant, since a shape that the file declares can be stale."""
     bounds = (build.integers(bound) for bound in (max(start, -END), min(end, END), 0, 1))
     return build.add("Slice", build.add("Shape", value), *bounds)
