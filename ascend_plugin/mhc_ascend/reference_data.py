@@ -16,6 +16,7 @@ from mhc_ascend.shapes.planning import ShapePlan, plan_shapes
 from mhc_ascend.shapes.settling import GivenShapes
 from mhc_ascend.shapes.trial_inputs import choose_shapes, fixed_length_inputs
 from mhc_ascend.toolchain.ais_bench import AisBenchRun
+from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import refuse_overwriting
 from mhc_graph_ops.io.saving import writing
 from mhc_graph_ops.io.tensor_files import save_arrays
@@ -48,7 +49,10 @@ class CpuRun:
 
 
 def check_folder(folder: Path, keep: Sequence[Path]) -> None:
-    """Refuses a folder in which writing test data would move one of the files in `keep`."""
+    """Refuses, before hours of compiling, a folder that cannot be written or in which a file of `keep` would move."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise MhcError(f"Cannot write test data in '{folder}'. Name a folder that you can write to.")
     refuse_overwriting([folder / name for name in (_INPUTS, _EXPECTED, _RESULTS)], keep)
 
 

@@ -57,7 +57,7 @@ def _add_chip(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="CHIP",
         help="such as Ascend910B3, from `npu-smi info`; for an A3 or a 950, such as Ascend910_9382, the Chip Name and "
-        "NPU Name from `npu-smi info -t board -i ID`",
+        "NPU Name from `npu-smi info -t board -i ID`, with -c CHIP_ID on an A3",
     )
     parser.add_argument("--like", metavar="CHIP", help="let an unknown chip through, with the limits of this one")
 

@@ -137,6 +137,13 @@ def test_a_model_inside_the_folder_is_not_moved(tmp_path):
     assert model.exists()
 
 
+def test_a_folder_that_cannot_be_made_is_refused_before_compiling(stand_in_atc, tmp_path):
+    model = saved(site(), tmp_path)
+    assert "Cannot write test data" in ascend("compile", model, tmp_path / "out", "--test-data", model / "data").err
+    assert names_in(tmp_path) == ["model.onnx"]
+    assert ascend("compile", model, tmp_path / "out", "--test-data", tmp_path / "new/data").status == 0
+
+
 def test_a_compile_that_fails_leaves_the_earlier_data_in_place(stand_in_atc, tmp_path):
     write(site(), tmp_path)
     stand_in_atc(error="E40021: no")
