@@ -12,6 +12,7 @@ from onnx.backend.test.case import model as whole_models
 from onnx.backend.test.case import node as node_models
 
 import mhc_onnx
+from mhc_graph_ops.io.protos import bodies
 from support.cli import mhc_onnx_command
 
 SOC = ("--soc", "Ascend910B3")
@@ -44,6 +45,20 @@ def stock_session(path):
     with contextlib.suppress(Exception):
         return ort.InferenceSession(path, options, enable_fallback=False)
     return None
+
+
+def loads(path, *, is_atc_copy):
+    """ATC needs the domain "ai.onnx" spelled out, which onnxruntime refuses in a subgraph. Only Session opens that."""
+    if is_atc_copy and len(list(bodies(onnx.load(path)))) > 1:
+        with contextlib.suppress(mhc_onnx.MhcError):
+            mhc_onnx.Session(path, threads=1)
+            return True
+        return False
+    return stock_session(path) is not None
+
+
+def is_numeric(feed):
+    return isinstance(feed, np.ndarray) and feed.dtype.kind not in "OSU"
 
 
 def feeds_of(case):
@@ -84,12 +99,12 @@ def faults_of(case, folder):
         if expected is not None and name in ("inspect", "fuse", "lower") and result.status != 0:
             yield f"{name} refuses it: {result.err}"
         output = folder / f"{name}.onnx"
-        if session is not None and output.exists() and stock_session(output) is None:
-            yield f"{name} writes a file that onnxruntime does not load"
+        if session is not None and output.exists() and not loads(output, is_atc_copy=name == "prepare"):
+            yield f"{name} writes a file that does not load"
     if expected is not None:
         try:
             mhc_onnx.Session(source, threads=1).run(None, feeds)
-            if all(isinstance(feed, np.ndarray) for feed in feeds.values()):
+            if all(map(is_numeric, feeds.values())):  # `run` takes nothing else
                 mhc_onnx.run(source, inputs=feeds, threads=1)
         except mhc_onnx.MhcError as error:
             yield f"it does not run on its own inputs: {error}"

@@ -10,6 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import mhc_onnx
+import mhc_onnx.ascend
 from mhc_graph_ops.garbage_collection import collecting_rarely
 from mhc_graph_ops.runtime import library
 from support.cli import mhc_onnx_command
@@ -112,6 +113,16 @@ def test_habits_of_other_converters(tmp_path, build):
     for name in ("in.onnx", "out.onnx"):
         assert ort.InferenceSession(tmp_path / name).run(None, feeds)[0].tolist() == [-1, -2]
         assert mhc_onnx.Session(tmp_path / name).run(None, feeds)[0].tolist() == [-1, -2]
+
+
+def test_an_atc_copy_with_a_subgraph_opens_by_its_path(tmp_path):
+    model = parse_model("""g (float[2] x, bool c) => (float[2] y) {
+        y = If (c) <then_branch = t () => (float[2] a) { a = Neg (x) },
+                    else_branch = e () => (float[2] b) { b = Abs (x) }>
+    }""")
+    assert mhc_onnx.ascend.prepare(model, tmp_path / "copy.onnx", "Ascend910B3").passed
+    (y,) = mhc_onnx.Session(tmp_path / "copy.onnx").run(None, {"x": np.float32([1, -2]), "c": np.array(True)})
+    assert y.tolist() == [-1, 2]
 
 
 def test_overlapping_calls_put_the_garbage_collector_back():

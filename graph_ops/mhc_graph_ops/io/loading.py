@@ -19,7 +19,7 @@ from mhc_graph_ops.io.training import remember_training_info
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes
 
-__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "load"]
+__all__ = ["MANIFEST", "MAX_PROTO_BYTES", "ModelSource", "PathLike", "had_long_domain", "load"]
 
 PathLike = str | os.PathLike[str]
 ModelSource = PathLike | bytes | onnx.ModelProto | ir.Model
@@ -27,6 +27,7 @@ ModelSource = PathLike | bytes | onnx.ModelProto | ir.Model
 MAX_PROTO_BYTES = 2**31 - 1
 MANIFEST = "stages.json"  # in a folder of stages
 
+_LONG_DOMAIN = "mhc.long_domain"
 _EXPORT_IT = "Export the model to ONNX first, with `mhc-onnx export` or `mhc_onnx.torch.export`."
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -70,10 +71,16 @@ def load(source: ModelSource) -> ir.Model:
     return model
 
 
+def had_long_domain(model: ir.Model) -> bool:
+    """Whether its file called the standard domain "ai.onnx", as an ATC copy does. The loaded model does not."""
+    return _LONG_DOMAIN in model.meta
+
+
 def _checked(model: ir.Model, name: str) -> ir.Model:
     for imports in _opset_imports(model):
         if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
             imports.setdefault("", imports.pop("ai.onnx"))
+            model.meta[_LONG_DOMAIN] = True
     for function in model.functions.values():
         if "" in function.opset_imports:  # a graph that only calls functions need not import it
             model.opset_imports.setdefault("", function.opset_imports[""])

@@ -17,6 +17,7 @@ from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.graph.traversal import all_tensors
 from mhc_graph_ops.io import ModelSource, load, save
 from mhc_graph_ops.io.copying import editable_copy
+from mhc_graph_ops.io.loading import had_long_domain
 from mhc_graph_ops.io.protos import locations
 from mhc_graph_ops.io.scratch import scratch_folder
 from mhc_graph_ops.io.serializing import to_proto
@@ -174,7 +175,8 @@ def _open(
 ) -> ort.InferenceSession:
     model = editable_copy(source) if isinstance(source, ir.Model) else load(source)
     require_runtime(model, _runtime_version())
-    edited = prepare_for_runtime(model)
+    # onnxruntime refuses the long name of the standard domain inside a subgraph.
+    edited = prepare_for_runtime(model) or had_long_domain(model)
     disabled = _UNSAFE_OPTIMIZERS + keep_weights_mapped(model, options, low_memory, share)
     if not edited and isinstance(source, str | os.PathLike):
         del model  # onnxruntime is about to make its own copy of the weights
