@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_exporters.compat import is_being_compiled, is_transformed, is_watched
 from mhc_exporters.ops import formulas, native
 from mhc_exporters.ops.native import STREAM_TYPES
-from mhc_exporters.ops.torch_state import is_being_compiled, is_transformed, is_watched
 from mhc_exporters.ops.whole_operators import LIBRARY, declare, torch_name
 from mhc_graph_ops.ops import schema
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc_exporters.compat import native_library_path
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.runtime.library import instruction_set, load_library
@@ -133,8 +134,8 @@ def _check_inputs(
 
 @functools.cache
 def _parallel_for() -> int | None:
-    """The address of a function in torch's stable C interface, found through the libraries that torch has loaded."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+    """The address of a function in torch's stable C interface, which runs tasks on torch's threads."""
+    return ctypes.cast(ctypes.CDLL(native_library_path()).torch_parallel_for, ctypes.c_void_p).value
 
 
 def _failure(operator: schema.Operator, outcome: int) -> MhcError:

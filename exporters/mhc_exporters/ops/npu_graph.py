@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from mhc_ascend.chips.limits import GE_TYPES
+from mhc_exporters.compat import is_being_compiled, is_transformed
 from mhc_exporters.ops import formulas, native, npu_kernels
-from mhc_exporters.ops.torch_state import is_being_compiled, is_transformed
 from mhc_exporters.ops.whole_operators import declare, torch_name
 from mhc_graph_ops.ops import schema
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.onnx import symbolic_helper
 
-from mhc_exporters.ops import formulas, sharding, symbolic
+from mhc_exporters import compat
+from mhc_exporters.ops import formulas, sharding
 from mhc_exporters.ops.cpu_kernels import run_on_cpu
+from mhc_exporters.ops.dynamo_nodes import dynamo_node, dynamo_square, is_dynamo_export
+from mhc_exporters.ops.legacy_nodes import legacy_square, legacy_symbolic
 from mhc_exporters.ops.npu_graph import run_in_npu_graph
 from mhc_exporters.ops.npu_kernels import run_on_npu
 from mhc_graph_ops.errors import MhcError
@@ -23,7 +25,6 @@ __all__ = ["ops"]
 
 _LIBRARY = torch.library.Library("mhc", "DEF")
 _INTERMEDIATES = 5
-_OLDEST_LEGACY_OPSET = 9
 
 ops = torch.ops.mhc
 
@@ -31,7 +32,7 @@ ops = torch.ops.mhc
 def _check(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
     types = [str(tensor.dtype).removeprefix("torch.") for tensor in inputs]
     # All-float64 calls serve gradcheck. No node takes them.
-    if set(types) != {"float64"} or symbolic.is_dynamo_export(inputs[0]):
+    if set(types) != {"float64"} or is_dynamo_export(inputs[0]):
         operator.check_types(types, operator.name)
     operator.check_attributes(attributes, operator.name)
     operator.check_shapes([tensor.shape for tensor in inputs], attributes, operator.name)
@@ -40,8 +41,8 @@ def _check(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapp
 def _run(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Sequence[Tensor]:
     """Every call comes through here, to become a node or be computed."""
     _check(operator, inputs, attributes)
-    if symbolic.is_dynamo_export(inputs[0]):
-        return symbolic.dynamo_node(operator, inputs, attributes)
+    if is_dynamo_export(inputs[0]):
+        return dynamo_node(operator, inputs, attributes)
     if sharding.are_distributed(inputs):
         return sharding.run_on_shards(operator, inputs, lambda shards: _run(operator, shards, attributes))
     with formulas.without_autocast(inputs[0]):
@@ -84,36 +85,21 @@ def _kernel(operator: schema.Operator) -> Callable[..., Any]:
     return kernel
 
 
-def _legacy_symbolic(operator: schema.Operator, unexported_results: int = 0) -> Callable[..., Any]:
-    def write(graph: Any, *arguments: Any) -> Any:
-        count = len(operator.inputs)
-        attributes = {
-            name: symbolic_helper._parse_arg(value, "i" if isinstance(default, int) else "f")
-            for (name, default), value in zip(operator.defaults.items(), arguments[count:], strict=False)
-        }
-        if any(output.uses() for output in list(graph.original_node.outputs())[len(operator.outputs) :]):
-            raise MhcError(f"{operator.name}: the model uses an intermediate result; export it with dynamo=True.")
-        results = symbolic.legacy_node(graph, operator, arguments[:count], attributes) + [None] * unexported_results
-        return results[0] if len(results) == 1 else tuple(results)
-
-    return write
-
-
 def _square(h_res: Tensor, n: int) -> Tensor:
     if h_res.shape[-1] != n * n:
         raise MhcError(
             f"{schema.POST.name}: h_res has shape {schema.format_shape(h_res.shape)}; beside {n} streams "
             f"it must end in [{n},{n}] or [{n * n}]."
         )
-    if symbolic.is_dynamo_export(h_res):
-        return symbolic.dynamo_square(h_res, n)
+    if is_dynamo_export(h_res):
+        return dynamo_square(h_res, n)
     return h_res.unflatten(-1, (n, n)).clone()
 
 
-def _register(signature: str, kernel: Callable[..., Any], legacy_symbolic: Callable[..., Any]) -> None:
+def _register(signature: str, kernel: Callable[..., Any], symbolic: Callable[..., Any]) -> None:
     name = _LIBRARY.define(signature)
     _LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
-    torch.onnx.register_custom_op_symbolic(f"mhc::{name}", legacy_symbolic, _OLDEST_LEGACY_OPSET)
+    compat.register_legacy_symbolic(f"mhc::{name}", symbolic)
 
 
 _PRE_INPUTS = "Tensor x, Tensor phi, Tensor alpha, Tensor bias"
@@ -123,25 +109,25 @@ _register(
     f"pre_sinkhorn({_PRE_INPUTS}, {_SINKHORN_ATTRIBUTES}, bool out_flag)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _pre_sinkhorn,
-    _legacy_symbolic(schema.PRE_SINKHORN, _INTERMEDIATES),
+    legacy_symbolic(schema.PRE_SINKHORN, _INTERMEDIATES),
 )
 _register(
     f"pre_sinkhorn_premix({_PRE_INPUTS}, Tensor premix, {_SINKHORN_ATTRIBUTES}) -> (Tensor, Tensor, Tensor, Tensor)",
     _kernel(schema.PRE_SINKHORN_PREMIX),
-    _legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
+    legacy_symbolic(schema.PRE_SINKHORN_PREMIX),
 )
 _register(
     f"pre({_PRE_INPUTS}, float hc_eps, float norm_eps) -> (Tensor, Tensor, Tensor)",
     _kernel(schema.PRE),
-    _legacy_symbolic(schema.PRE),
+    legacy_symbolic(schema.PRE),
 )
 _register(
     "post(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> Tensor",
     _kernel(schema.POST),
-    _legacy_symbolic(schema.POST),
+    legacy_symbolic(schema.POST),
 )
 _register(
     "square(Tensor h_res, int n) -> Tensor",
     _square,
-    lambda graph, h_res, n: symbolic.legacy_square(graph, h_res, symbolic_helper._parse_arg(n, "i")),
+    legacy_square,
 )
