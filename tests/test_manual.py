@@ -15,7 +15,7 @@ from support.toolchain import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-MODULES = ["mhc_onnx", "mhc_onnx.ascend", "mhc_onnx.torch"]
+MODULES = ["mhc_onnx", "mhc_onnx.ascend", "mhc_onnx.retrofit", "mhc_onnx.torch"]
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-euo", "pipefail", "-c"]}
 
 

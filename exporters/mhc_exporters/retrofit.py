@@ -28,10 +28,10 @@ class _Layer(nn.Module):
     mlp_hc: MhcSite
     hc_head: nn.Module
     is_first: bool
-    input_layernorm: nn.Module
-    self_attn: nn.Module
-    post_attention_layernorm: nn.Module
-    mlp: nn.Module
+    input_layernorm: Any
+    self_attn: Any
+    post_attention_layernorm: Any
+    mlp: Any
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
         x = expand_streams(hidden_states, self.attn_hc.hc_mult) if self.is_first else hidden_states
@@ -140,7 +140,7 @@ for _model_class in _WITH_MHC.values():
     transformers.AutoModelForCausalLM.register(_model_class.config_class, _model_class)
 
 
-def add_mhc(model: Any, *, hc_mult: int = HC_MULT) -> Any:
+def add_mhc(model: Any, *, hc_mult: int = HC_MULT) -> transformers.PreTrainedModel:
     """Puts mHC around every sublayer of `model`, in place, and returns it. Only training changes its logits.
 
     Its weights keep their names. The new ones are float32, and have `attn_hc`, `mlp_hc` or `hc_head` in theirs.

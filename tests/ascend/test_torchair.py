@@ -26,13 +26,17 @@ def mhc_nodes(graph):
     return [node for node in graph if node["type"].startswith("Mhc")]
 
 
+def producer(graph, value):
+    (node,) = (node for node in graph if node["name"] == value.rpartition(":")[0])
+    return node
+
+
 def origin(graph, value):
     """Follows first inputs back through the nodes that only change a shape."""
-    name, _, index = value.rpartition(":")
-    (node,) = (node for node in graph if node["name"] == name)
+    node = producer(graph, value)
     if node["type"] in ("Reshape", "Identity", "Squeeze", "Unsqueeze", "TensorMove"):
         return origin(graph, next(iter(node["inputs"].values())))
-    return node["type"], int(index)
+    return node["type"], int(value.rpartition(":")[2])
 
 
 @pytest.mark.parametrize("case", ["fixed", "dynamic"])
@@ -57,3 +61,9 @@ def test_a_block_becomes_the_vendors_two_operators(graphs, case):
 def test_outside_the_chips_limits_the_graph_has_our_formulas(graphs, case, fused):
     assert [node["type"] for node in mhc_nodes(graphs[case])] == fused
     assert "Sigmoid" in {node["type"] for node in graphs[case]}
+
+
+def test_pre_is_told_the_number_of_streams_when_shapes_are_dynamic(graphs):
+    graph = graphs["dynamic"]
+    reshape = producer(graph, mhc_nodes(graph)[0]["inputs"]["x"])
+    assert producer(graph, reshape["inputs"]["shape"])["integers"] == [1, -1, 4, 128]

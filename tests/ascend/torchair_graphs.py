@@ -9,6 +9,7 @@ import sys
 import tempfile
 from unittest import mock
 
+import numpy as np
 import torch
 
 from mhc_exporters.ops import cpu_kernels, npu_kernels
@@ -38,6 +39,14 @@ def import_torchair():
     return torchair, native
 
 
+def integers_of(node):
+    """Those of a constant shape."""
+    if node.type != "Const" or list(node.attr["value"].t.desc.shape.dim) != [4]:
+        return None
+    data = node.attr["value"].t.data
+    return np.frombuffer(data, f"i{len(data) // 4}").tolist()
+
+
 def describe(node):
     attributes = {name: value for name, value in node.attr.items() if not name.startswith("_")}
     return {
@@ -45,6 +54,7 @@ def describe(node):
         "type": node.type,
         "inputs": dict(zip((port.name for port in node.input_desc), node.input, strict=False)),
         "outputs": len(node.output_desc),
+        "integers": integers_of(node),
         "attributes": {
             name: getattr(value, kind)
             for name, value in attributes.items()

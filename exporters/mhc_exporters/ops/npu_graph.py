@@ -42,11 +42,14 @@ def run_in_npu_graph(
     if _TORCHAIR_PART in sys.modules:
         _register_converter(operator)
 
-    def call(*tensors: Tensor) -> Sequence[Tensor]:
-        results = _WHOLE[operator](*tensors, *attributes.values())
-        return [results] if operator is schema.POST else results
-
-    return npu_kernels.with_rank_4(operator, inputs, call)
+    # GE's MhcPreSinkhorn must know N, which its MhcPost forgets if any axis is dynamic. So the shapes are constants.
+    x = inputs[0]
+    flat = [1, -1, int(x.shape[-2]), int(x.shape[-1])]
+    ports = zip(operator.inputs, inputs, strict=True)
+    tensors = [tensor.reshape(port.shape(flat)) if "..." in port.layout else tensor for port, tensor in ports]
+    results = _WHOLE[operator](*tensors, *attributes.values())
+    results = [results] if operator is schema.POST else results
+    return [result.reshape(*x.shape[:-2], *result.shape[2:]) for result in results]
 
 
 def _run(operator: schema.Operator, *arguments: Any) -> tuple[Tensor, ...]:

@@ -18,7 +18,7 @@ from mhc_exporters import compat
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
-__all__ = ["has_kernel", "run_on_npu", "with_rank_4"]
+__all__ = ["has_kernel", "run_on_npu"]
 
 DEVICE_TYPE = "npu"
 
@@ -38,22 +38,17 @@ def run_on_npu(operator: schema.Operator, inputs: Sequence[Tensor], attributes: 
     inputs = [tensor.contiguous() if torch.is_grad_enabled() else tensor.detach().contiguous() for tensor in inputs]
     if _needs_gradient(*inputs) and not _has_backward(family, operator, x):
         return None
-    return with_rank_4(operator, inputs, functools.partial(_CALLS[operator], **attributes))
+    if x.dim() == 4:
+        return _CALLS[operator](*inputs, **attributes)
+    ports = zip(operator.inputs, inputs, strict=True)
+    results = _CALLS[operator](*(t[None] if "..." in port.layout else t for port, t in ports), **attributes)
+    return None if results is None else [result.squeeze(0) for result in results]
 
 
 def has_kernel(operator: schema.Operator, x: Tensor, attributes: Mapping[str, Any]) -> bool:
     """Whether x is on an NPU whose forward kernel takes this call."""
     family = _family(x.device) if x.device.type == DEVICE_TYPE else None
     return family is not None and _within_limits(family, operator, x, attributes)
-
-
-def with_rank_4(operator: schema.Operator, inputs: Sequence[Tensor], call: Callable[..., _Results]) -> _Results:
-    """Gives `call` a batch axis, if x has none."""
-    if inputs[0].dim() == 4:
-        return call(*inputs)
-    ports = zip(operator.inputs, inputs, strict=True)
-    results = call(*(tensor[None] if "..." in port.layout else tensor for port, tensor in ports))
-    return None if results is None else [result.squeeze(0) for result in results]
 
 
 @functools.cache
