@@ -39,7 +39,8 @@ def main():
     original = model(tokens).logits
 
     add_mhc(model)
-    print(f"Largest change in a logit: {(model(tokens).logits - original).abs().max():.1e}")
+    change = (model(tokens).logits - original).abs().max() / original.abs().max()
+    print(f"Largest change in a logit, over the largest logit: {change:.1e}")
     print(f"Spread of the streams at the start: {stream_spread(model, tokens):.1e}")
 
     optimiser = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=1e-3)

@@ -42,7 +42,7 @@ def spread(model):
 
 
 @pytest.mark.parametrize("streams", [1, 3, 4])
-def test_sites_start_as_exact_residual_connections(streams):
+def test_sites_start_as_residual_connections(streams):
     sublayer = nn.Linear(8, 8)
     x = torch.randn(5, 8)
     site = MhcSite(8, hc_mult=streams)
@@ -130,7 +130,8 @@ def test_it_exports_from_memory_with_a_cache(tmp_path):
 def test_the_example_on_a_real_model(tmp_path):
     output = output_of(sys.executable, ROOT / "examples/retrofit.py", "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path)
     printed = dict(re.findall(r"^(.+?): (.*)$", output, re.MULTILINE))
-    assert float(printed["Largest change in a logit"]) < 2e-3
+    # Each of the 60 sites shrinks the streams by hc_eps. That makes 1.2e-4 here, and with an hc_eps of 0 it is 7e-6.
+    assert float(printed["Largest change in a logit, over the largest logit"]) < 3e-4
     assert float(printed["Spread of the streams at the start"]) < 1e-5
     assert float(printed["Spread of the streams after training"]) > 1e-3
     assert float(printed["Loss at step 3"]) < float(printed["Loss at step 0"])

@@ -49,7 +49,7 @@ class _SiteWeights(nn.Module):
 
     @torch.no_grad()
     def reset_to_residual(self, index: int) -> None:
-        """Exactly `x + sublayer(x)` on streams that are copies of x, so that a trained model keeps its function.
+        """`x + sublayer(x)` to within hc_eps, on streams that are copies of x, so a trained model keeps its function.
 
         `index` counts the model's sites from 0. Each reads most from another stream, so the streams get different
         gradients. If all read the mean, the streams would stay copies for ever.

@@ -44,8 +44,9 @@ inline size_t StripScratchBytes(size_t streams) {
   return (2 * kStripColumns / kPanelColumns * streams * (streams + 2) + kStripTokens) * sizeof(Panel);
 }
 
-// sums[r] = sum over k of factors[r * across + k * along] * panels[k]. fetch(k) spreads prefetches out.
-template <size_t kRows, class Fetch>
+// result[r] = sum over k of factors[r * across + k * along] * panels[k], or with kAdds, += that.
+// fetch(k) spreads prefetches out.
+template <size_t kRows, bool kAdds, class Fetch>
 MHC_INLINE void MultiplyPanels(const float* factors, size_t across, size_t along, const Panel* panels, size_t count,
                                Panel* result, Fetch fetch) {
   Vec sums[kRows][2 * kPanelPairs] = {};
@@ -66,7 +67,11 @@ MHC_INLINE void MultiplyPanels(const float* factors, size_t across, size_t along
 #pragma GCC unroll 16
   for (size_t r = 0; r < kRows; ++r) {
 #pragma GCC unroll 16
-    for (size_t p = 0; p < kPanelPairs; ++p) result[r].pairs[p] = {sums[r][2 * p], sums[r][2 * p + 1]};
+    for (size_t p = 0; p < kPanelPairs; ++p) {
+      Pair& pair = result[r].pairs[p];
+      pair.a = kAdds ? pair.a + sums[r][2 * p] : sums[r][2 * p];
+      pair.b = kAdds ? pair.b + sums[r][2 * p + 1] : sums[r][2 * p + 1];
+    }
   }
 }
 
@@ -83,14 +88,18 @@ struct FetchRows {
   }
 };
 
-// As MultiplyPanels, for the first rows of `left`. Returns how many it did.
-template <class X>
-MHC_SHORT_OF_REGISTERS size_t MultiplyRows(size_t left, const float* factors, size_t across, size_t along,
-                                           const Panel* panels, size_t count, Panel* result, FetchRows<X> fetch) {
-  if (left >= kTileRows)
-    return MultiplyPanels<kTileRows>(factors, across, along, panels, count, result, fetch), kTileRows;
-  if (left >= 2) return MultiplyPanels<2>(factors, across, along, panels, count, result, fetch), 2;
-  return MultiplyPanels<1>(factors, across, along, panels, count, result, fetch), 1;
+// As MultiplyPanels, for the first rows of `left`. Returns how many it did. `projected` is [tokens,M]. With kAdds the
+// sum is over its tokens, for grad_phi. Without, it is over M, for grad_x.
+template <bool kAdds, class X>
+MHC_SHORT_OF_REGISTERS size_t MultiplyRows(size_t left, const float* projected, size_t stride, const Panel* panels,
+                                           size_t count, Panel* result, const FetchRows<X>& fetch) {
+  const size_t across = kAdds ? 1 : stride, along = kAdds ? stride : 1;
+  if (left >= kTileRows) {
+    MultiplyPanels<kTileRows, kAdds>(projected, across, along, panels, count, result, fetch);
+    return kTileRows;
+  }
+  MultiplyPanels<1, kAdds>(projected, across, along, panels, count, result, fetch);
+  return 1;
 }
 
 // grad_x and grad_phi for some columns of one stream. Their part of phi stays in the cache while all tokens pass by.
@@ -185,15 +194,8 @@ class Strip {
     Panel* totals = grad_phi_ + column / kPanelColumns * rows_;
     FetchRows<X> fetch = FetchAhead(x_, first_, n_ * width_, token, column);
     for (size_t m = 0; m < rows_; fetch.rows = 0) {
-      Panel sums[kTileRows];
-      const size_t count =
-          MultiplyRows(rows_ - m, factors_.projected + token * rows_ + m, 1, rows_, wide_x_, tokens, sums, fetch);
-      for (size_t r = 0; r < count; ++r, ++m) {
-        for (size_t p = 0; p < kPanelPairs; ++p) {
-          totals[m].pairs[p].a += sums[r].pairs[p].a;
-          totals[m].pairs[p].b += sums[r].pairs[p].b;
-        }
-      }
+      m += MultiplyRows<true>(rows_ - m, factors_.projected + token * rows_ + m, rows_, wide_x_, tokens, totals + m,
+                              fetch);
     }
   }
 
@@ -209,8 +211,8 @@ class Strip {
     if (!kBypassCache) fetches[2] = FetchAhead(static_cast<X*>(args_.grad_x), first_, stride, token, column);
     for (size_t t = 0, tile = 0; t < tokens; ++tile) {
       Panel sums[kTileRows];
-      const size_t count = MultiplyRows(tokens - t, factors_.projected + (token + t) * rows_, rows_, 1, phi, rows_,
-                                        sums, fetches[Min(tile, 3)]);
+      const size_t count = MultiplyRows<false>(tokens - t, factors_.projected + (token + t) * rows_, rows_, phi, rows_,
+                                               sums, fetches[Min(tile, 3)]);
       for (size_t r = 0; r < count; ++r, ++t) {
         const Vec read = Splat(factors_.read[(token + t) * n_ + stream_]), own = Splat(factors_.own[token + t]);
         // A NaN from phi may have any lower half, which rounding to bfloat16 could carry into a number.
