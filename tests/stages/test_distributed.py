@@ -88,7 +88,7 @@ def test_a_rank_that_has_ended_is_not_waited_for(ranks):
 
 
 def test_run_prints_and_saves_every_output_on_rank_0_only(folder, ranks):
-    assert "present.3.key" in ranks[0]["run"].out
+    assert "present.0.key and 3 more" in ranks[0]["run"].out
     assert (ranks[1]["run"].status, ranks[1]["run"].out) == (0, "")
     assert not (folder / "run1.npz").exists()
     result = mhc_onnx_command("compare", folder / "float32.onnx", "--against", folder / "run0.npz", "--atol", 0)
