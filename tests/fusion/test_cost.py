@@ -8,6 +8,8 @@ from mhc_graph_ops.io import load
 from support.fusing import normal
 from support.written_sites import D, written_site
 
+WHOLE_SITE = [("MhcPost", "fused"), ("MhcPreSinkhorn", "fused")]
+
 
 @pytest.fixture
 def count_traces(monkeypatch):
@@ -16,7 +18,7 @@ def count_traces(monkeypatch):
         start = Trace.__init__
         with monkeypatch.context() as patch:
             patch.setattr(Trace, "__init__", lambda *arguments: started.append(start(*arguments)))
-            assert [finding.verdict for finding in fuse_model(load(model))] == ["fused", "fused"]
+            assert [(f.op_type, f.verdict) for f in fuse_model(load(model))] == WHOLE_SITE
         return len(started)
 
     return count
@@ -37,3 +39,18 @@ def site_around_experts(count):
 
 def test_unrolled_experts_start_no_traces(count_traces):
     assert count_traces(site_around_experts(40)) == count_traces(written_site())
+
+
+def site_before_terms(count, weighted):
+    """The site's result gets `count` more terms, each a gate from the streams times `weighted`."""
+    lines = ["Add (written, mixed)"]
+    for i in range(count):
+        lines.append(f"""v{i} = MatMul (x, w)  g{i} = Sigmoid (v{i})  row{i} = Cos (h_row)
+            t{i} = Mul (g{i}, {weighted.format(i=i)})  total{i + 1} = Add (total{i}, t{i})""")
+    changes = {"y": None, "total0": "  ".join(lines) + f"  y = Identity (total{count})"}
+    return written_site(changes, {"w": normal(D, 1)})
+
+
+@pytest.mark.parametrize("weighted", ["x", "row{i}"])
+def test_more_gated_terms_after_a_site_start_no_more_traces(weighted, count_traces):
+    assert count_traces(site_before_terms(40, weighted)) == count_traces(site_before_terms(20, weighted))

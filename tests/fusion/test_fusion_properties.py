@@ -95,7 +95,7 @@ def test_exact_spellings_fuse_and_leave_nothing_behind(seed):
         assert_same_function(model, result, {"x": x * np.float32(scale)})
 
 
-@pytest.mark.parametrize("seed", range(50, 58))
+@pytest.mark.parametrize("seed", [50, 51, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(52, 70))])
 def test_any_spelling_with_clamped_mixing_logits_gets_mhc_pre(seed):
     model, depth, x = random_spelling(seed, limit=1.5)
     result, _ = fused(model)
@@ -106,7 +106,14 @@ def test_any_spelling_with_clamped_mixing_logits_gets_mhc_pre(seed):
         assert_same_function(model, result, {"x": x * np.float32(scale)})
 
 
-@pytest.mark.parametrize(("seed", "limit"), [*((seed, None) for seed in range(100, 105)), (105, 1.5), (106, 1.5)])
+@pytest.mark.parametrize(
+    ("seed", "limit"),
+    [
+        *((seed, None) for seed in range(100, 105)),
+        (105, 1.5),
+        *(pytest.param(seed, 1.5, marks=pytest.mark.slow) for seed in range(106, 116)),
+    ],
+)
 def test_mutations_keep_their_own_meaning(seed, limit):
     model, _, x = random_spelling(seed, limit)
     rng = random.Random(seed)

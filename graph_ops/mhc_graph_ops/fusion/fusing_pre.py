@@ -67,14 +67,14 @@ class PreFusion:
         reads = find_reads(graph, facts)
         # A chain, a read and an MhcPost belong to one site if they work on the same streams.
         chain_by_streams = {value: chain for chain in refused for value in stream_values(chain.origin, facts)}
-        mixed = {value for x in _streams_of_posts(graph) for value in viewed_values([x], facts)}
+        lacking_pre = _streams_with_only_post(graph, facts)
         findings = []
         with progress("Fusing MhcPre", len(reads)) as advance:
             for read in reads:
                 chains = {chain_by_streams[value] for value in read.streams if value in chain_by_streams}
                 chain = min(chains & refused.keys(), key=lambda chain: facts.position(chain.origin), default=None)
                 whole = None if chain is None else _RefusedChain(chain, refused.pop(chain))
-                findings += self._fuse_read(read, whole, has_post=not mixed.isdisjoint(read.streams))
+                findings += self._fuse_read(read, whole, has_post=not lacking_pre.isdisjoint(read.streams))
                 advance(1)
         return findings
 
@@ -123,8 +123,15 @@ def _is_worth_reporting(chain: Chain, refusal: NoMatchError) -> bool:
     return chain.is_certain or refusal.reached >= Reached.NORM
 
 
-def _streams_of_posts(graph: ir.Graph) -> list[ir.Value]:
-    return [node.inputs[0] for node in graph if node.op_type == schema.POST.name and node.inputs[0] is not None]
+def _streams_with_only_post(graph: ir.Graph, facts: Facts) -> set[ir.Value]:
+    """The values that an MhcPost takes as its streams, through any views, and that no Pre node does."""
+    of_post: set[ir.Value] = set()
+    of_pre: set[ir.Value] = set()
+    for node in graph:
+        if node.domain == schema.DOMAIN:
+            streams = of_post if node.op_type == schema.POST.name else of_pre
+            streams.update(viewed_values(filter(None, node.inputs[:1]), facts))
+    return of_post - of_pre
 
 
 def _first_arithmetic(values: Sequence[ir.Value]) -> ir.Node | None:

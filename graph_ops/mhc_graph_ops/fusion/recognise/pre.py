@@ -15,9 +15,9 @@ from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.gates import ReadAndWrite, find_gates, sigmoid_in
 from mhc_graph_ops.fusion.recognise.match import Match, Signature, make_match
 from mhc_graph_ops.fusion.recognise.outputs import PreOutputs
-from mhc_graph_ops.fusion.recognise.projection import norms_in, read_norm, read_projection
+from mhc_graph_ops.fusion.recognise.projection import NOT_NORMALISED, norms_in, read_norm, read_projection
 from mhc_graph_ops.fusion.recognise.reads import PossibleRead
-from mhc_graph_ops.fusion.recognise.streams import Reading, first_match, trace_to
+from mhc_graph_ops.fusion.recognise.streams import Reading, first_match, follows_norm, trace_to
 from mhc_graph_ops.fusion.symbolic.algebra import Poly
 from mhc_graph_ops.fusion.symbolic.facts import Facts
 from mhc_graph_ops.fusion.symbolic.tracing import Trace, readers
@@ -33,6 +33,8 @@ class PreMatch(NamedTuple):
 
 def match_pre(read: PossibleRead, facts: Facts) -> PreMatch:
     """Tries each reading from each origin. Raises the refusal of the one that got furthest."""
+    if not any(follows_norm(origin, facts) for origin in read.origins):  # which takes no tracing to see
+        raise NoMatchError(NOT_NORMALISED, reached=Reached.PROJECTION)
     refusals = []
     for origin in read.origins:
         try:

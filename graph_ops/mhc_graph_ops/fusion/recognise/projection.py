@@ -16,10 +16,11 @@ from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.streams import Reading
 from mhc_graph_ops.fusion.symbolic.algebra import Atom, Dot, Poly, Power, SquareSum
 
-__all__ = ["NEGLIGIBLE_EPSILON", "Norm", "Projection", "norms_in", "read_norm", "read_projection"]
+__all__ = ["NEGLIGIBLE_EPSILON", "NOT_NORMALISED", "Norm", "Projection", "norms_in", "read_norm", "read_projection"]
 
 # Larger than this, a misplaced epsilon is a different model rather than a different habit.
 NEGLIGIBLE_EPSILON = 1e-4
+NOT_NORMALISED = "has logits that are not a projection of the streams divided by their RMS"
 
 
 class Projection(NamedTuple):
@@ -92,8 +93,7 @@ def _terms(logit: Poly) -> Iterator[_Term]:
     for atoms, coefficient in logit.variable_terms():
         pair = _dot_and_norm(atoms)
         if pair is None:
-            reason = "has logits that are not a projection of the streams divided by their RMS"
-            raise NoMatchError(reason, reached=Reached.PROJECTION)
+            raise NoMatchError(NOT_NORMALISED, reached=Reached.PROJECTION)
         yield _Term(coefficient, *pair)
 
 

@@ -23,6 +23,7 @@ _NONLINEARITIES = {"Exp", "Sigmoid", "Softmax", "Tanh"}
 _PRODUCTS = CONTRACTIONS | {"Mul"}
 _BETWEEN_GATE_AND_PRODUCT = VIEWS | {"Add", "Clip", "Concat", "Div", "Mul", "Reciprocal", "Sub"}
 _MAX_WALK = 64
+_MAX_ORIGINS = 3  # a site has no more kinds of gate, and each origin costs a trace of all that reads the streams
 
 
 @dataclasses.dataclass
@@ -50,7 +51,8 @@ def find_reads(graph: ir.Graph, facts: Facts) -> list[PossibleRead]:
             read = PossibleRead(streams, [])
             reads.append(read)
             by_value.update(dict.fromkeys(streams, read))
-        read.origins.append(node)
+        if len(read.origins) < _MAX_ORIGINS:
+            read.origins.append(node)
     return reads
 
 

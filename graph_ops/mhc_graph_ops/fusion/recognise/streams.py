@@ -25,6 +25,7 @@ __all__ = [
     "Reading",
     "first_match",
     "follows_fused_node",
+    "follows_norm",
     "stream_counts",
     "stream_values",
     "trace_to",
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 _BETWEEN_STREAMS_AND_PROJECTION = (VIEWS - {"Expand", "Tile"}) | RMS_NORMS | {"Add", "Clip", "Div", "Mul"}
+_NORM_PARTS = RMS_NORMS | {"LayerNormalization", "LpNormalization", "Pow", "ReduceL2", "Sqrt"}
 _MAX_WALK = 64
 _MAX_CANDIDATES = 16
 # A wrong guess at the streams gets through a few views before its first arithmetic refutes it.
@@ -82,7 +84,7 @@ def first_match(origin: ir.Node, facts: Facts, match: Callable[[Reading, ir.Node
 
 def trace_to(goals: Sequence[ir.Value], origin: ir.Node, trace: Trace) -> None:
     """Traces forwards. If that reaches none of `goals`, which follow from `origin`, raises what stood in the way."""
-    trace.push()
+    trace.push(origin)
     if any(value in trace.derivations for value in goals):
         return
     obstacle = trace.obstacle(goals[0]) if goals else None
@@ -118,6 +120,16 @@ def viewed_values(values: Iterable[ir.Value], facts: Facts) -> set[ir.Value]:
 def follows_fused_node(origin: ir.Node, facts: Facts) -> bool:
     """Whether `origin`'s logits come from an MhcPre."""
     return any(node.op_type == schema.PRE.name for node in _nodes_before(origin, facts))
+
+
+def follows_norm(origin: ir.Node, facts: Facts) -> bool:
+    """Whether there is part of a norm on the way to `origin`'s logits, after their projection or just before it."""
+    nodes = list(_nodes_before(origin, facts))
+    for operand in _projected(origin, facts):
+        producer = operand.producer()
+        if producer is not None and facts.is_local(producer):
+            nodes += [producer, *_nodes_before(producer, facts)]
+    return any(node.op_type in _NORM_PARTS for node in nodes)
 
 
 def stream_counts(logits: tuple[Size, ...]) -> list[int]:

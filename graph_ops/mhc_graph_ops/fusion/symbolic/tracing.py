@@ -123,8 +123,11 @@ class Trace:
         with blaming(value.producer()):
             return self._apply(value, describe(value, self.facts))
 
-    def push(self) -> None:
-        """Traces everything that follows from the values known so far, in the graph's order."""
+    def push(self, required: ir.Node) -> None:
+        """Traces everything that follows from the values known so far, in the graph's order.
+
+        It gives up once it has passed `required` without being able to trace it, as it does under most wrong readings.
+        """
         pending: list[tuple[Position, ir.Node]] = []
         queued: set[ir.Node] = set()
         first_arithmetic = None
@@ -139,6 +142,8 @@ class Trace:
             queue_readers(value)
         while pending and len(self.tensors) < _MAX_VALUES:
             position, node = heapq.heappop(pending)
+            if required.outputs[0] not in self.tensors and position > self.facts.position(required):
+                return
             for value in (value for value in node.outputs if value not in self.tensors):
                 try:
                     with blaming(node):
