@@ -149,7 +149,7 @@ def test_names_are_printed_as_text(command, tmp_path):
     model = chain_model()
     model.graph.node[0].name = "[bold red]层 1[/] :smile: \x1b[2J\r\n"
     onnx.save(model, tmp_path / "a 模型.onnx")
-    result = mhc_onnx_command(*COMMANDS[command](tmp_path / "a 模型.onnx", None))
+    result = mhc_onnx_command(*COMMANDS[command](tmp_path / "a 模型.onnx", None), "--verbose")
     assert r"[bold red]层 1[/] :smile: \x1b[2J\r\n" in result.out + result.err
     assert not {"\x1b", "\r"} & set(result.out + result.err)
 

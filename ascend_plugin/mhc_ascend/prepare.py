@@ -25,6 +25,7 @@ from mhc_ascend.passes.vendor_nodes import WriteVendorNodesPass
 from mhc_ascend.shapes.fixing import length_pass
 from mhc_ascend.shapes.planning import plan_shapes
 from mhc_ascend.shapes.settling import GivenShapes, SettledShapes
+from mhc_graph_ops.commands.inspect import inspect
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import ModelSource, PathLike, model_files, refuse_overwriting, save
 from mhc_graph_ops.io.saving import require_writable
@@ -52,7 +53,7 @@ class Options:
     lower_unsupported: bool = False
     no_hf32: bool = False
     need_backward: bool = False
-    strict: bool = False  # fail unless there are mHC nodes, and each reaches a kernel
+    strict: bool = False  # fail unless there are mHC sites, and each reaches a kernel
 
     def __post_init__(self) -> None:
         if self.cast not in (None, *_CAST_TYPES):
@@ -184,8 +185,9 @@ def adapt(model: ir.Model, chip: Chip, options: Options, shapes: SettledShapes |
         raise MhcError(f"{chip.name} always multiplies by phi in HF32. Leave out `no_hf32`.")
     findings = Findings()
     with progress("Checking the model"):
+        unfused = _unfused_sites(model) if options.strict else []
         run_passes(model, _adapting_passes(chip, options, shapes or {}, findings))
-    obstacles = [*findings.obstacles, *_model_obstacles(model, options, findings.verdicts)]
+    obstacles = [*findings.obstacles, *unfused, *_model_obstacles(model, options, findings.verdicts)]
     return Report(
         passed=not obstacles and all(verdict.outcome != NO_KERNEL for verdict in findings.verdicts),
         chip=chip,
@@ -209,6 +211,17 @@ def _settled(model: ir.Model, given: GivenShapes | None, fixing: ir.passes.PassB
     if fixing is not None:
         fixing(model)
     return plan_shapes([model], given, gears=None)[0].shapes if given else {}
+
+
+def _unfused_sites(model: ir.Model) -> list[str]:
+    """An obstacle if some mHC is still spelled in standard operators, whether or not fusion could take it."""
+    found = inspect(model, inline_functions=True).findings
+    if not found:
+        return []
+    return [
+        f"`strict` asks that every site reach a kernel, and the mHC at '{found[0].node}' is made of standard "
+        "operators. Run `mhc-onnx fuse`, which fuses it or says why it cannot."
+    ]
 
 
 def _model_obstacles(model: ir.Model, options: Options, verdicts: list[Verdict]) -> list[str]:

@@ -1,7 +1,7 @@
 """`run`, `generate` and `compare`, made to take a compiled model as well.
 
 Each opens the .om and hands the session to the CPU's command. A compiled model takes only certain shapes, so inputs
-that the user leaves to be generated are chosen among those. `compare` does the same for an ONNX model of fixed length.
+that the user leaves to be generated are chosen among those. The same goes for an ONNX model of fixed length.
 """
 
 from __future__ import annotations
@@ -47,10 +47,9 @@ def _standing_for(command: _Command) -> Callable[[Callable[..., object]], _Comma
 def run(model: _Model, **options: Any) -> running.RunReport:
     _refuse_threads(model, options)
     with _opened(model) as opened:
-        if not isinstance(opened, Session) or _has_own_inputs(options):
+        if not _limits_shapes(opened) or _has_own_inputs(options):
             return running.run(opened, **options)
-        trial = next(iter(_trials(signature_model(opened), opened, options.get("seed", 0)).values()))
-        report = running.run(opened, **options | trial)
+        report = running.run(opened, **options | _first_trial(opened, options))
     return dataclasses.replace(report, generated=[array.name for array in report.inputs])
 
 
@@ -68,10 +67,15 @@ def compare(a: _Model, b: _Model | None = None, **options: Any) -> Comparison:
     with contextlib.ExitStack() as sessions:
         first = sessions.enter_context(_opened(a))
         second = None if b is None else sessions.enter_context(_opened(b))
-        is_ordinary = not any(isinstance(side, Session) or may_have_fixed_length(side) for side in (first, second))
-        if is_ordinary or second is None:
+        if not any(map(_limits_shapes, (first, second))):
             return comparison.compare(first, second, **options)
-        return _compare_in_compiled_shapes(_loaded(first), _loaded(second), options)
+        if second is not None:
+            return _compare_in_compiled_shapes(_loaded(first), _loaded(second), options)
+        if _has_own_inputs(options):
+            return comparison.compare(first, **options)
+        trial = _first_trial(first, options)
+        report = comparison.compare(first, **options | trial)
+    return dataclasses.replace(report, generated=list(trial.get("inputs", report.generated)))
 
 
 @contextlib.contextmanager
@@ -89,6 +93,17 @@ def _opened(model: _Model) -> Iterator[_Model]:
 def _refuse_threads(model: _Model, options: _Options) -> None:
     if is_compiled(model) and options.get("threads") is not None:
         raise MhcError("A compiled model runs on the NPU, and not on CPU threads. Leave out `threads`.")
+
+
+def _limits_shapes(model: _Model | None) -> bool:
+    return isinstance(model, Session) or may_have_fixed_length(model)
+
+
+def _first_trial(model: _Model, options: _Options) -> _Options:
+    """What `run` feeds, and so what saved outputs must have come from."""
+    loaded = _loaded(model)
+    graph = signature_model(loaded) if isinstance(loaded, Runner) else loaded
+    return next(iter(_trials(graph, open_session(loaded, None), options.get("seed", 0)).values()))
 
 
 def _has_own_inputs(options: _Options) -> bool:

@@ -11,6 +11,9 @@ import pytest
 import mhc_onnx
 from mhc_ascend.chips.limits import FAMILIES
 from mhc_ascend.prepare import check, prepare
+from mhc_graph_ops.io import load
+from mhc_graph_ops.ops.nodes import mhc_nodes
+from mhc_graph_ops.passes.lowering import lower_nodes
 from mhc_onnx import MhcError, Session
 from support.ascend import A2, saved, site
 from support.operators import chain_model, parse_model
@@ -117,3 +120,12 @@ def test_a_new_chip_is_one_entry_in_one_table(monkeypatch):
     report = check(site(x_shape=(1, 8, 128)), "ascend999x")
     assert (report.passed, report.chip.family, report.chip.memory_bytes) == (True, "Atlas A9", 7 * 2**30)
     assert not check(site(), "ascend999x").passed
+
+
+def test_strict_fails_a_model_that_is_only_partly_fused():
+    model = load(chain_model(2, np.float16, width=128))
+    assert check(model, A2, strict=True).passed
+    lower_nodes(model, mhc_nodes(model)[2:])
+    reports = [check(model, A2, strict=strict) for strict in (False, True)]
+    assert [report.passed for report in reports] == [True, False]
+    assert "is made of standard operators" in reports[1].obstacles[0]

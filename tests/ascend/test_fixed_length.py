@@ -115,6 +115,14 @@ def test_compare_gives_the_growing_model_the_length_of_its_copy(tmp_path):
     assert not mhc_onnx.compare(broken, model).passed
 
 
+def test_run_gives_a_copy_of_fixed_length_a_real_state(tmp_path):
+    assert mhc_onnx.ascend.prepare(language_model(), tmp_path / "atc.onnx", A2, max_length=300, chunk_size=8).passed
+    mhc_onnx.run(tmp_path / "atc.onnx", save_inputs=tmp_path / "inputs.npz", output=tmp_path / "outputs")
+    inputs = np.load(tmp_path / "inputs.npz")
+    assert (inputs["input_ids"].shape, inputs["attention_mask"].sum()) == ((1, 8), 255 + 8)
+    assert mhc_onnx.compare(tmp_path / "atc.onnx", against=tmp_path / "outputs").passed
+
+
 def test_atc_gets_two_gears_and_only_the_inputs_that_vary(tmp_path):
     result = mhc_onnx.ascend.compile(language_model(), tmp_path / "out", A2, max_length=4096, dry_run=True)
     assert result.command[6:] == [

@@ -100,7 +100,7 @@ def _compare_with_outputs(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _ReferenceRun:
     our_inputs: Inputs
     their_inputs: Inputs
     ours: Run
@@ -138,7 +138,7 @@ def _compare_models(
 
 def _run_reference(
     pairing: Pairing, given: Mapping[str, np.ndarray], shapes: InputShapes | None, seed: int
-) -> dict[str, _Step]:
+) -> dict[str, _ReferenceRun]:
     """Runs it on the inputs, and then on what those leave untried: a second row, and a cache that is not empty."""
     assert pairing.other is not None
     model = pairing.reference.model
@@ -149,10 +149,10 @@ def _run_reference(
     runner = pairing.reference.open(pairing.watched(pairing.reference))
     first = make_inputs(model, given, shapes, seed, runner)
 
-    def run(inputs: Inputs) -> _Step:
+    def run(inputs: Inputs) -> _ReferenceRun:
         their_inputs = feeding.for_other(inputs, other, seed)
         feeds = feeding.rounded_for(inputs.arrays, their_inputs.arrays)
-        return _Step(inputs, their_inputs, Run(feeds, run_by_name(runner, feeds)))
+        return _ReferenceRun(inputs, their_inputs, Run(feeds, run_by_name(runner, feeds)))
 
     first_step = run(first)
     later = {}
@@ -169,7 +169,7 @@ def _run_reference(
     return {"the first inputs" if later else "the inputs": first_step} | later
 
 
-def _run_other(runner: Runner, steps: Mapping[str, _Step]) -> dict[str, Run | MhcError]:
+def _run_other(runner: Runner, steps: Mapping[str, _ReferenceRun]) -> dict[str, Run | MhcError]:
     """Failing on the first inputs is the user's to mend. Failing to decode, where the reference can, is a verdict."""
     runs: dict[str, Run | MhcError] = {}
     for name, step in steps.items():

@@ -60,7 +60,7 @@ class Reordering:
         slots = torch.arange(attention_mask.shape[1])
         is_token = attention_mask != 0
         is_past = slots < past_length
-        tokens_so_far = is_token.long().cumsum(1)
+        tokens_so_far = is_token.cumsum(1, dtype=torch.int32).long()  # in int64 it would leave an NPU's AI Core
         padding_before = slots - tokens_so_far
         past_padding = (~is_token & is_past).long().sum(1, keepdim=True)
         all_tokens = is_token.long().sum(1, keepdim=True)
