@@ -22,7 +22,8 @@ from rich.table import Table
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-STREAMS, WIDTH = 4, 4096
+STREAMS = 4
+WIDTH = 4096
 LOAD = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
 FUSE = """
 import mhc_onnx, sys
@@ -31,10 +32,10 @@ assert after["MhcPreSinkhorn"] == after["MhcPost"] == int(sys.argv[3]), after
 """
 # A child of this process would start from its high-water mark, so a small one in between does the measuring.
 MEASURE = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
+import resource, subprocess, sys
 subprocess.run([sys.executable, "-c", *sys.argv[1:]], check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 """
 
 
@@ -43,7 +44,7 @@ class Cost(NamedTuple):
     peak_bytes: float
 
 
-class Site(torch.nn.Module):
+class Block(torch.nn.Module):
     """transformers' own mHC module and its decoder layer's mix, around a sublayer with no weights."""
 
     def __init__(self) -> None:
@@ -60,7 +61,7 @@ class Site(torch.nn.Module):
 def export_site() -> ir.Graph:
     shapes = ({0: "batch", 1: "sequence"},)
     program = torch.onnx.export(
-        Site().eval(), (torch.randn(2, 3, STREAMS, WIDTH),), dynamic_shapes=shapes, verbose=False
+        Block().eval(), (torch.randn(2, 3, STREAMS, WIDTH),), dynamic_shapes=shapes, verbose=False
     )
     assert program is not None
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
@@ -73,7 +74,8 @@ def write_chain(site: ir.Graph, count: int, other_gigabytes: int, path: Path) ->
     graph = ir.Graph([x], [], nodes=[], opset_imports=site.opset_imports, name="chain")
     for index in range(count):
         copy = site.clone()
-        weights, nodes = list(copy.initializers.values()), list(copy)
+        weights = list(copy.initializers.values())
+        nodes = list(copy)
         copy.inputs[0].replace_all_uses_with(x)
         x = copy.outputs.pop()
         copy.initializers.clear()
@@ -97,7 +99,7 @@ def write_chain(site: ir.Graph, count: int, other_gigabytes: int, path: Path) ->
 
 
 def measure(program: str, *arguments: object) -> Cost:
-    """A whole new process, imports included."""
+    """The CPU time and peak memory of a whole new process, imports included."""
     command = [sys.executable, "-c", MEASURE, program, *map(str, arguments)]
     return Cost(*map(float, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()))
 
@@ -121,13 +123,11 @@ def main() -> None:
     fusing, loading = fuse_chain(site, args.sites, load=True)
     (deep,) = fuse_chain(site, 10 * args.sites)
     (heavy,) = fuse_chain(site, args.sites, args.other_gigabytes)
-    table = Table("case", "measured", "target", title=f"{len(site)} nodes a site, D={WIDTH}, onnx {onnx.__version__}")
-    table.add_row(f"onnxruntime loads {args.sites} unfused sites", f"{loading.seconds:.1f} s", "")
-    table.add_row(f"fuse {args.sites} sites", f"{fusing.seconds:.1f} s", f"under {loading.seconds + 10:.1f} s")
-    table.add_row(
-        f"fuse {10 * args.sites} sites", f"{deep.seconds / fusing.seconds:.1f} times that", "at most 12 times"
-    )
-    table.add_row(f"peak memory with {args.other_gigabytes} GB more", f"{heavy.peak_bytes / 1e9:.2f} GB", "under 1 GB")
+    table = Table("case", "measured", title=f"{len(site)} nodes a site, D={WIDTH}, onnx {onnx.__version__}")
+    table.add_row(f"onnxruntime loads {args.sites} unfused sites", f"{loading.seconds:.1f} s")
+    table.add_row(f"fuse {args.sites} sites", f"{fusing.seconds:.1f} s")
+    table.add_row(f"fuse {10 * args.sites} sites", f"{deep.seconds / fusing.seconds:.1f} times that")
+    table.add_row(f"peak memory with {args.other_gigabytes} GB more", f"{heavy.peak_bytes / 1e9:.2f} GB")
     Console().print(table)
 
 

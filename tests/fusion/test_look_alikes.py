@@ -177,3 +177,18 @@ def test_sharp_log_space_sinkhorn_stays_finite():
     assert site_counts(result) == (1, 1)
     for y in (run_plain(result, {"x": x})[0], Session(result).run(None, {"x": x})[0]):
         np.testing.assert_allclose(y, run_plain(model, {"x": x})[0], atol=2e-3)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "float16"), (torch.bfloat16, "bfloat16")])
+def test_a_sixteen_bit_site_with_clamped_logits_gives_mhc_pre_its_streams_as_they_are(dtype, name):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        block = type("Clamped", (spellings.Transformers,), {"mixing": lambda self, z: balance(z.clamp(-1, 1), 3)})()
+    block.eval().layer.to(dtype)
+    x = torch.from_numpy(X).to(dtype)
+    result, _ = fused(export_legacy(block, x))
+    assert [node.input[0] for node in result.graph.node if node.domain] == ["x", "x"]
+    assert operator_counts(result)["MhcPre"] == 1
+    (y,) = Session(result).run(None, {"x": x.float().numpy().astype(name)})
+    expected = block.float()(x.float()).detach().numpy()
+    np.testing.assert_allclose(y.astype(np.float32), expected, atol=2 * torch.finfo(dtype).eps * np.abs(expected).max())

@@ -53,11 +53,12 @@ class PreFusion:
         refused = {}
         with progress("Fusing MhcPreSinkhorn", len(chains)) as advance:
             for chain in chains:
-                if self._is_to_fuse(chain):
+                if not chain.is_fused and chain.origin.graph is not None:
                     try:
                         findings.append(self._rewrite(match_pre_sinkhorn(chain, self._facts)))
                     except NoMatchError as refusal:
-                        refused[chain] = refusal.with_traceback(None)
+                        if self._lacks_pre(chain):
+                            refused[chain] = refusal.with_traceback(None)
                 advance(1)
         return findings, refused
 
@@ -78,9 +79,8 @@ class PreFusion:
                 advance(1)
         return findings
 
-    def _is_to_fuse(self, chain: Chain) -> bool:
-        if chain.is_fused or chain.origin.graph is None:
-            return False
+    def _lacks_pre(self, chain: Chain) -> bool:
+        """False for the mixing step after an MhcPre, and for constant gates, which are reported with their mix."""
         return not follows_fused_node(chain.origin, self._facts) and not is_made_of_weights(chain.origin, self._facts)
 
     def _fuse_read(self, read: PossibleRead, whole: _RefusedChain | None, *, has_post: bool) -> list[Finding]:

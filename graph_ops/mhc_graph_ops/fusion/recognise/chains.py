@@ -130,7 +130,7 @@ def _continues(
 
 
 def _passes_in(node: ir.Node, variables: list[ir.Value]) -> int:
-    if any(inner.op_type in _NORMALISERS for body in subgraphs(node) for inner in body):
+    if node.attributes and any(inner.op_type in _NORMALISERS for body in subgraphs(node) for inner in body):
         return _PASSES_THAT_PROVE_A_SITE
     divisor = {"Div": node.inputs[1:], "Pow": node.inputs[:1]}.get(node.op_type, variables)
     return int(node.op_type in _NORMALISERS and any(value in variables for value in divisor))

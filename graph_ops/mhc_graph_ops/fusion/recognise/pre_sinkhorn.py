@@ -25,10 +25,11 @@ __all__ = ["match_pre_sinkhorn"]
 
 def match_pre_sinkhorn(chain: Chain, facts: Facts) -> Match:
     """Tries each reading of the streams. Raises the refusal of the one that got furthest."""
+    results = chain.results()
 
     def match(reading: Reading, origin: ir.Node) -> Match:
-        trace_to(chain.results(), origin, reading.trace)
-        return _match(reading, match_sinkhorn(chain, reading.trace, reading.n))
+        trace_to(results, origin, reading.trace)
+        return _match(reading, match_sinkhorn(chain, results, reading.trace, reading.n))
 
     return first_match(chain.origin, facts, match)
 

@@ -37,14 +37,15 @@ class Sinkhorn(NamedTuple):
     approximation: str = ""
 
 
-def match_sinkhorn(chain: Chain, trace: Trace, n: int) -> Sinkhorn:
+def match_sinkhorn(chain: Chain, results: list[ir.Value], trace: Trace, n: int) -> Sinkhorn:
+    """`results` are the values of the chain that could be the finished matrix."""
     traced = [value for value in chain.passes if value in trace.derivations]
     logits = _logits(traced, trace, n)
     exponentials = np.array(list(logits), object).reshape(n, n)
     polynomials = np.fromiter(logits.values(), object).reshape(n, n)
     offsets = (trace.tensors[value].first.offset for value in traced)
     epsilons = list(itertools.islice(dict.fromkeys(e for e in offsets if e > 0), _MAX_EPSILONS_TRIED))
-    search = _Search(chain, trace)
+    search = _Search(chain, results, trace)
     # A chain that does its columns first is ours on the transposed logits.
     orders = ((0, 1), (1, 0))
 
@@ -69,10 +70,10 @@ def match_sinkhorn(chain: Chain, trace: Trace, n: int) -> Sinkhorn:
 class _Search:
     """Looks for a chain's result among matrices of fingerprints, and remembers all that it was shown."""
 
-    def __init__(self, chain: Chain, trace: Trace) -> None:
+    def __init__(self, chain: Chain, results: list[ir.Value], trace: Trace) -> None:
         self._chain = chain
         self._trace = trace
-        self._results = {value: self._fingerprints(value) for value in chain.results() if value in trace.derivations}
+        self._results = {value: self._fingerprints(value) for value in results if value in trace.derivations}
         self._max_passes = min(max(chain.passes.values()), 2 * schema.MAX_ITERS + 1)
         self._seen: set[int] = set()
 

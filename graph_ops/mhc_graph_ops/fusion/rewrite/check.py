@@ -1,6 +1,6 @@
 """Runs a match's old nodes and their replacement in float64, and measures how far they differ.
 
-The old nodes run on onnx's reference implementation and the fused node on ours, so neither depends on the algebra.
+The old nodes run on NumPy and onnx's reference implementation, and the fused node on ours. Neither uses the algebra.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ __all__ = ["EXACT", "worst_error"]
 
 # Rounding in float64, with room for logits in the hundreds.
 EXACT = 1e-9
+
+_ARITHMETIC = {"Add": np.add, "Div": np.divide, "Mul": np.multiply, "Sub": np.subtract}
 
 Arrays = dict[ir.Value, np.ndarray]
 
@@ -115,7 +117,10 @@ class _OldNodes:
         # 2. The norm, which onnx's own implementation narrows to float32.
         if node.op_type in RMS_NORMS:
             return _rms_norm(node, first) * operands[operation.operands[1]]
-        # 3. Any other node, as it is.
+        # 3. Plain arithmetic, which is most of a site. onnx does the same with it, only slower.
+        if node.op_type in _ARITHMETIC:
+            return _ARITHMETIC[node.op_type](*(operands[operand] for operand in operation.operands))
+        # 4. Any other node, as it is.
         return self._run(node, operands)[value.index() or 0]
 
     def _run(self, node: ir.Node, operands: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:

@@ -394,11 +394,13 @@ class Poly:
         c stays a float because it is rounded: a gain of 0.7 divided by 0.7 must come to 1, and residues would not.
         """
         terms = self._sealed().terms
-        first, lead = next(((atoms[0], c) for atoms, c in terms.items() if atoms and c), (None, 0.0))
-        if first is None:
+        for leading, lead in terms.items():
+            if leading and lead:
+                break
+        else:
             raise NoMatchError("multiplies a gate by zero")
         if len(terms) == 1:
-            return lead, first
+            return lead, leading[0]
         total = 0
         is_positive = True
         for atoms, c in terms.items():
