@@ -61,10 +61,12 @@ def check_training(mesh):
     alone = copy.deepcopy(block).double()
     alone(x.double()).square().mean().backward()
     own_rows = x.chunk(2)[mesh.get_rank()]
+    compiled = torch.compile(distribute_module(copy.deepcopy(block), mesh), fullgraph=True, backend="aot_eager")
     for model, inputs in [
         (DistributedDataParallel(copy.deepcopy(block)), own_rows),
         (fully_shard(copy.deepcopy(block), mesh=mesh), own_rows),
         (distribute_module(copy.deepcopy(block), mesh), distribute_tensor(x, mesh, [Shard(0)])),
+        (compiled, distribute_tensor(x, mesh, [Shard(0)])),
     ]:
         model(inputs).square().mean().backward()
         assert_close([weight.grad for weight in model.parameters()], [weight.grad for weight in alone.parameters()])

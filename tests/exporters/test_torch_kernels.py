@@ -210,6 +210,18 @@ def test_the_kernels_stay_whole_under_torch_compile(dynamic, kernel_calls):
 
 
 @pytest.mark.slow
+def test_an_eager_graph_is_differentiated_from_within_a_compiled_function():
+    def outcome(block, x):
+        loss = block(x.transpose(0, 1)).square().sum()
+        torch.compile(lambda: (2 * loss).backward(), backend="eager")()
+        gradient = block.phi.grad
+        block.zero_grad()
+        return [gradient]
+
+    on_both(outcome)
+
+
+@pytest.mark.slow
 def test_a_decomposed_exported_program_does_not_need_us():
     block = random_block(num_iters=1)
     x = torch.randn(2, 4, 8)

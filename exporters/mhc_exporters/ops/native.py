@@ -47,11 +47,11 @@ def forward(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Att
     """A tuple of the outputs. With `keeps`, what `backward` needs comes after them."""
     plan = _plan(operator, attributes, keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs])
     x = inputs[0]
-    results = [x.new_empty(shape, dtype=dtype) for shape, dtype in plan.results]
-    tensors = [tensor.contiguous() for tensor in inputs] + results
+    tensors = (*map(Tensor.contiguous, inputs), *[x.new_empty(shape, dtype=dtype) for shape, dtype in plan.results])
     if outcome := plan.kernel(plan.pack(*map(Tensor.data_ptr, tensors))):
         raise _failure(operator, outcome)
-    return tuple(results)
+    # If dynamo traces this frame, it frees a dense copy after its last use. So that use comes after the kernel.
+    return tensors[len(inputs) :]
 
 
 def backward(
@@ -59,12 +59,11 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """The inputs' gradients. `tensors` are the inputs, the outputs' gradients, and what `forward` kept."""
     plan = _plan(operator, attributes, True, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-    gradients = empty_gradients(operator, tensors, wanted)
-    dense = [tensor.contiguous() for tensor in tensors]
-    addresses = [tensor.data_ptr() if tensor.numel() else 0 for tensor in (*dense, *gradients)]
+    dense = (*map(Tensor.contiguous, tensors), *empty_gradients(operator, tensors, wanted))
+    addresses = [tensor.data_ptr() if tensor.numel() else 0 for tensor in dense]
     if outcome := plan.kernel(plan.pack(*addresses)):
         raise _failure(operator, outcome)
-    return gradients
+    return dense[len(tensors) :]
 
 
 def empty_results(operator: schema.Operator, x: Tensor, keeps: bool) -> tuple[Tensor, ...]:

@@ -53,11 +53,12 @@ class PreFusion:
         refused = {}
         with progress("Fusing MhcPreSinkhorn", len(chains)) as advance:
             for chain in chains:
-                if self._is_to_fuse(chain):
+                if not chain.is_fused and chain.origin.graph is not None:
                     try:
                         findings.append(self._rewrite(match_pre_sinkhorn(chain, self._facts)))
                     except NoMatchError as refusal:
-                        refused[chain] = refusal.with_traceback(None)
+                        if self._lacks_pre(chain):
+                            refused[chain] = refusal.with_traceback(None)
                 advance(1)
         return findings, refused
 
@@ -67,20 +68,19 @@ class PreFusion:
         reads = find_reads(graph, facts)
         # A chain, a read and an MhcPost belong to one site if they work on the same streams.
         chain_by_streams = {value: chain for chain in refused for value in stream_values(chain.origin, facts)}
-        mixed = {value for x in _streams_of_posts(graph) for value in viewed_values([x], facts)}
+        lacking_pre = _streams_with_only_post(graph, facts)
         findings = []
         with progress("Fusing MhcPre", len(reads)) as advance:
             for read in reads:
                 chains = {chain_by_streams[value] for value in read.streams if value in chain_by_streams}
                 chain = min(chains & refused.keys(), key=lambda chain: facts.position(chain.origin), default=None)
                 whole = None if chain is None else _RefusedChain(chain, refused.pop(chain))
-                findings += self._fuse_read(read, whole, has_post=not mixed.isdisjoint(read.streams))
+                findings += self._fuse_read(read, whole, has_post=not lacking_pre.isdisjoint(read.streams))
                 advance(1)
         return findings
 
-    def _is_to_fuse(self, chain: Chain) -> bool:
-        if chain.is_fused or chain.origin.graph is None:
-            return False
+    def _lacks_pre(self, chain: Chain) -> bool:
+        """False for the mixing step after an MhcPre, and for constant gates, which are reported with their mix."""
         return not follows_fused_node(chain.origin, self._facts) and not is_made_of_weights(chain.origin, self._facts)
 
     def _fuse_read(self, read: PossibleRead, whole: _RefusedChain | None, *, has_post: bool) -> list[Finding]:
@@ -123,8 +123,15 @@ def _is_worth_reporting(chain: Chain, refusal: NoMatchError) -> bool:
     return chain.is_certain or refusal.reached >= Reached.NORM
 
 
-def _streams_of_posts(graph: ir.Graph) -> list[ir.Value]:
-    return [node.inputs[0] for node in graph if node.op_type == schema.POST.name and node.inputs[0] is not None]
+def _streams_with_only_post(graph: ir.Graph, facts: Facts) -> set[ir.Value]:
+    """The values that an MhcPost takes as its streams, through any views, and that no Pre node does."""
+    of_post: set[ir.Value] = set()
+    of_pre: set[ir.Value] = set()
+    for node in graph:
+        if node.domain == schema.DOMAIN:
+            streams = of_post if node.op_type == schema.POST.name else of_pre
+            streams.update(viewed_values(filter(None, node.inputs[:1]), facts))
+    return of_post - of_pre
 
 
 def _first_arithmetic(values: Sequence[ir.Value]) -> ir.Node | None:
