@@ -59,7 +59,7 @@ DIFFERENT = {
     "a temperature": (share(A, B), share(A.scaled(1 + 1e-12), B.scaled(1 + 1e-12))),
     "a mirrored sigmoid": (A.sigmoid(), (number(1) + A.exp()).power(-1)),
     "a sigmoid with another bias": (A.sigmoid(), (A + number(1e-12)).sigmoid()),
-    "not quite a sigmoid": (A.sigmoid(), (number(1 + 1e-12) + (-A).exp()).power(-1)),
+    "not quite a sigmoid": (A.sigmoid().scaled(0.5), (number(2) + (-A).exp()).power(-1)),
     "an epsilon outside the root": (
         (SQUARES + number(1e-6)).power(-0.5),
         (SQUARES.power(0.5) + number(1e-6)).power(-1),

@@ -5,9 +5,10 @@ import onnx
 import pytest
 
 from mhc_graph_ops.fusion import fuse_model
+from mhc_graph_ops.fusion.stand_ins import quantised
 from mhc_graph_ops.io import load
 from support.fusing import assert_same_function, fused, normal, operator_counts, reasons, site_counts
-from support.written_sites import D, N, written_site
+from support.written_sites import LINES, D, N, written_site
 
 X = {"x": normal(2, 3, N, D)}
 ITERATION = """a = ReduceSum (m, last)  b = Add (a, eps)  c = Div (m, b)
@@ -107,17 +108,20 @@ def test_quantised_weights_are_folded(weight, constants):
     assert_same_function(model, result, X)
 
 
-def test_quantised_weights_outside_a_site_stay_quantised():
+def test_quantised_weights_outside_a_site_stay_quantised_and_are_not_read(monkeypatch):
+    read = []
+    monkeypatch.setattr(quantised, "_evaluate", lambda node, _: read.append(node))
     sublayer = {
-        "h_out": "MatMul (h_in, w)",
-        "read_column": "Unsqueeze (read, last)  w = DequantizeLinear (codes, step)",
+        "h_out": "MatMul (hidden, w)",
+        "h_in": f"{LINES['h_in']}  hidden = Sin (h_in)  w = DequantizeLinear (codes, step)",
     }
     model = written_site(sublayer, {"codes": CODES[:D, :D], "step": 0.01})
     result, _ = fused(model)
     assert site_counts(result) == (1, 1)
     kept = {node.output[0]: (node.op_type, node.input) for node in result.graph.node}
-    assert (kept["w"], kept["h_out"]) == (("DequantizeLinear", ["codes", "step"]), ("MatMul", ["h_in", "w"]))
+    assert (kept["w"], kept["h_out"]) == (("DequantizeLinear", ["codes", "step"]), ("MatMul", ["hidden", "w"]))
     assert not operator_counts(result)["Constant"]
+    assert not read
 
 
 def test_quantised_activations_are_refused_by_name():

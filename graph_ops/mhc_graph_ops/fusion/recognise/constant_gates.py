@@ -30,7 +30,7 @@ def find_constant_mixers(graph: ir.Graph, facts: Facts) -> list[ir.Node]:
     for node in facts.nodes(graph):
         if node.op_type not in CONTRACTIONS | {"Mul"} or len(facts.variables(node)) != 1:
             continue
-        if any(_is_doubly_stochastic(value, facts) for value in node.inputs if value) and _is_added(node, facts):
+        if _is_added(node, facts) and any(_is_doubly_stochastic(value, facts) for value in node.inputs if value):
             mixers.append(node)
     return mixers
 
