@@ -33,7 +33,8 @@ def test_a_deep_model_fits_one_screen(stand_in_atc, deep, monkeypatch, tmp_path,
     monkeypatch.chdir(tmp_path)
     out = ascend(command[0], deep, *command[1:]).out
     assert len(out.splitlines()) < 24, out
-    assert max(map(len, out.splitlines())) <= 80, out
+    too_long = [line for line in out.splitlines() if len(line) > 80]
+    assert all(line.strip().startswith(f"'{tmp_path}") for line in too_long), out  # a path stays whole
     assert "/model/layers/attention_hyper_connection/site60.pre" in out.split()
     assert verdict in out
 

@@ -85,6 +85,7 @@ def test_the_released_layout_gives_the_logits_of_transformers(tmp_path, path, ex
     assert_gives_logits_of(load_dequantised(checkpoint), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("original_format", [True, False])
 def test_a_checkpoint_that_transformers_saved_does_too(checkpoint, tmp_path, path, original_format):
     model = load_dequantised(checkpoint)
@@ -130,6 +131,7 @@ def test_a_partial_last_block_has_a_scale_of_its_own(checkpoint, tmp_path, path)
     assert_gives_logits_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), path)
 
 
+@pytest.mark.slow
 def test_a_swiglu_limit_of_zero_is_no_limit(checkpoint, path):
     edit_tensors(checkpoint, lambda tensors: tensors["layers.0.ffn_norm.weight"].mul_(20))
     configure(checkpoint, swiglu_limit=1e30)

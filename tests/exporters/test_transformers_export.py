@@ -38,6 +38,7 @@ def snapshot(model):
     return modules, functions, copy.deepcopy(vars(model.config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_unmodified_models_are_fused_and_right_at_other_shapes(tmp_path, case):
     name, exporter = case.split("-")

@@ -45,6 +45,7 @@ def test_legacy_export_gets_its_verdict(name):
     assert_verdict(name, onnxslim.slim(onnx.load_from_string(legacy(name).SerializeToString())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", spellings.SPELLINGS)
 def test_dynamo_export_gets_its_verdict(name, monkeypatch):
     monkeypatch.setattr(spellings, "ITERS", 2)  # this exporter takes a while per node

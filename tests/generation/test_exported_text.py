@@ -50,6 +50,7 @@ def exported(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_prompt_of_several_chunks_gets_the_greedy_text_of_transformers(exported):
     prompt = " ".join(map(str, range(100)))
     report = assert_same_greedy_text(exported / "checkpoint", exported / "model.onnx", prompt, 40)
