@@ -357,7 +357,7 @@ def interrupted(checkpoint, path, owner, method, is_the_moment):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, method, watched)
-        return export(checkpoint, path, "--dtype", "float32"), calls
+        return export(checkpoint, path, "--dtype", "float32", "--verbose"), calls
 
 
 def test_an_interrupted_export_resumes_and_the_earlier_output_stays_whole(checkpoint, tmp_path, path, monkeypatch):
