@@ -38,7 +38,7 @@ struct Layout {
   // Of the chunk that starts at `column`. The first chunk is a group on its own.
   constexpr size_t GroupOf(size_t column) const { return CeilDiv(column, group_columns()); }
   constexpr bool EndsGroup(size_t column) const {
-    return column % group_columns() == 0 || column + ChunkSize(column) == columns;
+    return (column & (group_columns() - 1)) == 0 || column + ChunkSize(column) == columns;
   }
 };
 
