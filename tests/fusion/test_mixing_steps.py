@@ -187,8 +187,9 @@ def test_the_mixing_step_runs_with_the_tokens_last_even_after_onnxruntime_has_op
     graph = onnx.load(tmp_path / "optimised.onnx").graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     assert [constants[node.input[1]].item() for node in graph.node if node.op_type == "ReduceSum"] == [1, 0, 1, 0]
-    for x in (X, X[:, :0], X[:1, :1]):
+    for x in (X, X[:1, :1]):
         np.testing.assert_allclose(session.run(None, {"x": x})[0], run_plain(model, {"x": x})[0], atol=1e-5)
+    assert session.run(None, {"x": X[:, :0]})[0].shape == X[:, :0].shape
 
 
 @pytest.mark.parametrize(

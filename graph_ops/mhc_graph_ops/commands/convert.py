@@ -19,6 +19,7 @@ from mhc_graph_ops.io.text_files import carry_text_folder
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.passes import functions
 from mhc_graph_ops.passes.experts import expand_experts, require_disk_for_experts
+from mhc_graph_ops.passes.gate_types import restore_gate_types
 from mhc_graph_ops.passes.lowering import lower_all_nodes
 from mhc_graph_ops.passes.running import run_passes
 from mhc_graph_ops.passes.splitting import load_whole
@@ -71,7 +72,8 @@ def fuse(
     """
     fusion = FusePass(approximate=approximate)
     passes = [*fusing_passes(fusion, inline_functions), functions.attach_functions]
-    return dataclasses.replace(_convert(source, target, passes, check), findings=fusion.findings)
+    report = _convert(source, target, passes, check, repair=restore_gate_types)
+    return dataclasses.replace(report, findings=fusion.findings)
 
 
 def fusing_passes(fusion: FusePass, inline_functions: bool) -> list[ir.passes.PassBase]:
@@ -97,10 +99,14 @@ def _census(whole: ir.Model) -> Census:
 
 @collecting_rarely()
 def _convert(
-    source: ModelSource, target: PathLike, passes: Sequence[ir.passes.PassBase], check: bool
+    source: ModelSource,
+    target: PathLike,
+    passes: Sequence[ir.passes.PassBase],
+    check: bool,
+    repair: ir.passes.PassBase | None = None,
 ) -> ConversionReport:
     start = time.perf_counter()
-    model = load_whole(source)
+    model = load_whole(source, repair)
     if is_staged(source):  # a single file may be replaced in place, but not one stage by the whole model
         refuse_overwriting([target], model_files(source, model))
     before = _census(model)

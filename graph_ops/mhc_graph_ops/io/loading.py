@@ -37,10 +37,13 @@ _OTHER_FORMATS = {
 }
 
 
-def load(source: ModelSource) -> ir.Model:
-    """Reads a path, bytes or a model in memory. The result is a sorted copy whose mHC nodes follow their schema."""
+def load(source: ModelSource, repair: ir.passes.PassBase | None = None) -> ir.Model:
+    """Reads a path, bytes or a model in memory. The result is a sorted copy whose mHC nodes follow their schema.
+
+    `repair` may mend those nodes before they are checked.
+    """
     if isinstance(source, ir.Model):
-        return _checked(editable_copy(source), "The model")
+        return _checked(editable_copy(source), "The model", repair)
     if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
         raise MhcError(f"The model is a {type(source).__name__}. Give a path, serialised bytes or an ONNX model.")
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
@@ -65,7 +68,7 @@ def load(source: ModelSource) -> ir.Model:
         raise
     except (ir.serde.SerdeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise MhcError(f"{name} is malformed: {first_line(_root_cause(error))}. Export it again.") from error
-    _checked(model, name)
+    _checked(model, name, repair)
     remember_training_info(model, proto)
     note_origin(model, path, data)
     return model
@@ -76,7 +79,7 @@ def had_long_domain(model: ir.Model) -> bool:
     return _LONG_DOMAIN in model.meta
 
 
-def _checked(model: ir.Model, name: str) -> ir.Model:
+def _checked(model: ir.Model, name: str, repair: ir.passes.PassBase | None) -> ir.Model:
     for imports in _opset_imports(model):
         if "ai.onnx" in imports:  # onnx-ir shortens this name on nodes, but not in imports
             imports.setdefault("", imports.pop("ai.onnx"))
@@ -85,6 +88,8 @@ def _checked(model: ir.Model, name: str) -> ir.Model:
         if "" in function.opset_imports:  # a graph that only calls functions need not import it
             model.opset_imports.setdefault("", function.opset_imports[""])
     check_structure(model, name)
+    if repair is not None:
+        repair(model)
     _check_operators(model, name)
     return model
 

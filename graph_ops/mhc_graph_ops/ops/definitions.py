@@ -2,6 +2,9 @@
 
 The form is the one that every supported onnxruntime runs, with zero tokens too: tokens are flattened to one
 axis so that reduce axes are not negative, sizes come from Shape, and there is no Einsum and no overload.
+
+There is no Flatten either. onnxscript's optimiser turns each into a Reshape, and names the shape after the input, so
+two that flatten the same x leave an invalid file.
 """
 
 from __future__ import annotations
@@ -25,18 +28,20 @@ _SIZES = """
     tokens = Shape <end = -2> (x)
     n = Shape <start = -2, end = -1> (x)
     d = Shape <start = -1> (x)
+    rest = Constant <value = int64[1] {-1}> ()
+    nn = Mul (n, n)
+    nd = Mul (n, d)
+    flat_shape = Concat <axis = 0> (rest, nd)
     streams_shape = Concat <axis = 0> (keep, n, d)
     square_shape = Concat <axis = 0> (keep, n, n)
     wide = Cast <to = 1> (x)
-    flat = Flatten <axis = -2> (wide)
+    flat = Reshape (wide, flat_shape)
     streams = Reshape (flat, streams_shape)
 """
 
 _GATES = """
     hc_eps = Constant <value_float: float = @hc_eps> ()
     norm_eps = Constant <value_float: float = @norm_eps> ()
-    nn = Mul (n, n)
-    nd = Mul (n, d)
     width = Cast <to = 1> (nd)
     squares = Mul (flat, flat)
     energy = ReduceSum (squares, one)
@@ -77,7 +82,8 @@ _READ = """
 """
 
 _PREMIX = """
-    flat_premix = Flatten <axis = -1> (premix)
+    premix_shape = Concat <axis = 0> (rest, n)
+    flat_premix = Reshape (premix, premix_shape)
     h_pre = Reshape <allowzero = 1> (read_gate, gate_shape)
 """
 
@@ -115,14 +121,17 @@ _EITHER_SINKHORN = """
 """
 
 _POST = """
-    flat_res = Flatten <axis = -2> (h_res)
+    flat_res_shape = Concat <axis = 0> (rest, nn)
+    flat_res = Reshape (h_res, flat_res_shape)
     square = Reshape (flat_res, square_shape)
     transposed = Transpose <perm = [0, 2, 1]> (square)
     mixed = MatMul (transposed, streams)
-    flat_post = Flatten <axis = -1> (h_post)
+    flat_post_shape = Concat <axis = 0> (rest, n)
+    flat_post = Reshape (h_post, flat_post_shape)
     post_column = Unsqueeze (flat_post, two)
     wide_out = Cast <to = 1> (h_out)
-    flat_out = Flatten <axis = -1> (wide_out)
+    flat_out_shape = Concat <axis = 0> (rest, d)
+    flat_out = Reshape (wide_out, flat_out_shape)
     out_row = Unsqueeze (flat_out, one)
     written = Mul (post_column, out_row)
     total = Add (written, mixed)

@@ -83,7 +83,12 @@ def check_node(node: ir.Node) -> None:
             raise MhcError(f"{where}: {name} has type {attribute.type.name}; it must be {needed.name}. {_IF_DERIVED}")
     attributes = attributes_of(node)
     operator.check_attributes(attributes, where)
-    operator.check_types([type_of(value) for value in node.inputs], where)
+    types = [type_of(value) for value in node.inputs]
+    for port, got in zip(operator.inputs, types, strict=True):
+        if not port.has_stream_type and got in ("float16", "bfloat16"):
+            remedy = "If a converter made it so, `mhc-onnx fuse` repairs the file."
+            raise MhcError(f"{where}: {port.name} is {got}; cast it to float32. {remedy}")
+    operator.check_types(types, where)
     operator.check_shapes([shape_of(value) for value in node.inputs], attributes, where)
 
 

@@ -7,7 +7,7 @@ from onnx_ir.passes.common import InlinePass
 
 from mhc_graph_ops.errors import MhcError, first_line
 from mhc_graph_ops.graph.names import Names
-from mhc_graph_ops.graph.traversal import subgraphs
+from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, subgraphs
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.definitions import detach_functions, make_function
 from mhc_graph_ops.ops.nodes import check_node, mhc_nodes, write_default_attributes
@@ -18,6 +18,7 @@ from mhc_graph_ops.passes.running import GraphPass
 __all__ = ["add_default_attributes", "attach_functions", "drop_definitions", "import_domain", "inline_functions"]
 
 _FIRST_IR_WITH_FUNCTIONS = 8
+_INLINED_BY_ONNXRUNTIME = "_inlfunc_Mhc"
 
 
 @GraphPass
@@ -52,6 +53,19 @@ def _rename_shadows(graph: ir.Graph, outer: set[str | None], names: Names) -> No
         _rename_shadows(child, visible, names)
 
 
+def _free_inlined_names(model: ir.Model) -> None:
+    """A file that onnxruntime has saved has values from our bodies, under names that it will give out again."""
+    values = [value for node in all_nodes(model) for value in node.outputs]
+    values += [value for graph in all_graphs(model) for value in graph.initializers.values()]
+    taken = [value for value in values if str(value.name).startswith(_INLINED_BY_ONNXRUNTIME)]
+    if not taken:
+        return
+    names = Names(model)
+    for value in taken:
+        if not (value.graph is model.graph and (value.is_graph_input() or value.is_graph_output())):
+            value.name = names.fresh(f"inlined/{str(value.name).removeprefix('_inlfunc_')}")
+
+
 @GraphPass
 def add_default_attributes(model: ir.Model) -> bool:
     """Writes out the attributes that our nodes omit."""
@@ -82,6 +96,7 @@ def attach_functions(model: ir.Model) -> bool:
     if not nodes:
         return had_definitions
     opset = raise_opset(model)
+    _free_inlined_names(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     model.opset_imports[schema.DOMAIN] = schema.VERSION
     for function in model.functions.values():

@@ -10,9 +10,9 @@ from mhc_graph_ops.io.stages import Stages, check_wiring, is_staged, read_stages
 __all__ = ["join_stages", "load_whole"]
 
 
-def load_whole(source: ModelSource) -> ir.Model:
+def load_whole(source: ModelSource, repair: ir.passes.PassBase | None = None) -> ir.Model:
     """As `load`, but a folder of stages will do too."""
-    return join_stages(read_stages(source)) if is_staged(source) else load(source)
+    return join_stages(read_stages(source)) if is_staged(source) else load(source, repair)
 
 
 def join_stages(stages: Stages) -> ir.Model:
