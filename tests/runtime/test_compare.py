@@ -295,6 +295,17 @@ def test_faults_that_are_easy_to_overlook(signature, right, wrong):
     assert [compare(models[0], other).passed for other in models] == [True, False]
 
 
+def test_a_single_saved_token_may_have_taken_the_runner_up_on_a_near_tie():
+    model = parse_model("""g (float16[1,3] scores, float16[3,32] experts) => (float16[1,1,32] y) <int64[1] k = {1}> {
+        best, chosen = TopK (scores, k)
+        y = Gather (experts, chosen)
+    }""")
+    experts = np.random.default_rng(0).standard_normal((3, 32)).astype(np.float16)
+    inputs = {"scores": np.array([[1.001, 1, 0.2]], np.float16), "experts": experts}
+    reports = [compare(model, against={"y": row[None, None]}, inputs=inputs) for row in experts]
+    assert [(report.passed, report.near_ties) for report in reports] == [(True, 0), (True, 1), (False, 0)]
+
+
 def test_a_model_of_an_old_opset_gets_a_verdict():
     header = '<ir_version: 4, opset_import: ["": 8]> g (float[4,32] x) => (float[4,32] y)'
     models = [onnx.parser.parse_model(f"{header} {{ t = Tanh (x) y = {last} (t) }}") for last in ("Identity", "Tanh")]

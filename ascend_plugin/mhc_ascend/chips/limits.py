@@ -62,7 +62,7 @@ class Family:
     pre_sinkhorn: Kernel | None = None
     post: Kernel | None = None
     torch_pre: Kernel | None = None  # torch_npu's npu_mhc_pre, which a compiled graph cannot hold
-    always_hf32: bool = False
+    always_hf32: bool = False  # it multiplies by phi with 10 bits of mantissa, and `no_hf32` is refused
     has_int64_arithmetic: bool = False  # on the AI Core
     wants_small_weights: bool = False  # the vendor asks for phi within 1/sqrt(N*D), and epsilons of 1e-6
     memory: Mapping[int, str] = dataclasses.field(default_factory=dict)  # for each size in GiB, how the names end

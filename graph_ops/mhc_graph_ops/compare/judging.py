@@ -27,6 +27,7 @@ _RUNS_WITH_ROUNDING = 3
 # Deciding all of a token's near ties the other way moves it at least about as far as deciding one of them does.
 _NEAR_TIE_FACTOR = 1.5
 _MOST_TOKENS_ON_UNSEEN_TIES = 0.5
+_MOST_TIES_TRIED_ALONE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,23 +149,36 @@ class _Judge:
         return self._against(ours)
 
     def _with_unseen_ties(self, ours: Arrays, judgement: Judgement) -> Judgement:
-        """Excuses the tokens that a near tie can have moved so far, unless that is most of them."""
+        """Excuses a token in two cases:
+
+        1. Deciding all near ties the other way moves it as far. That proves little, so most tokens must be right.
+        2. Deciding one of them the other way makes it agree. That serves for a single token, as in decoding.
+        """
         wrong = {name: found for name, found in judgement.values.items() if found.is_wrong.any()}
         unseen = [choice for choice in self._choices if choice not in self._evidence.choices]
         unseen = [choice for choice in unseen if is_float(ours[str(choice.scores.name)].dtype)]
         tipped = {str(choice.indices.name): self._tipped(choice, ours) for choice in unseen}
         tipped = {name: indices for name, indices in tipped.items() if (indices != ours[name]).any()}
-        if not tipped or not wrong or any(f.is_wrong.mean() > _MOST_TOKENS_ON_UNSEEN_TIES for f in wrong.values()):
+        if not tipped or not wrong:
             return judgement
-        other_way = Rerun(self._reference, list(wrong), self._taken_over | tipped).run(self._feeds) | tipped
-        values = dict(judgement.values)
-        most_excused = 0
-        for name, found in wrong.items():
-            reach = _NEAR_TIE_FACTOR * self._errors(name, other_way[name], ours)
-            is_excused = found.is_wrong & (found.errors <= found.tolerances + reach)
-            values[name] = TokenErrors(np.where(is_excused, 0, found.errors), found.tolerances)
-            most_excused = max(most_excused, int(is_excused.sum()))
-        return Judgement(values, judgement.choices, most_excused)
+        rerun = Rerun(self._reference, list(wrong), self._taken_over | {name: ours[name] for name in tipped})
+        is_excused = {name: np.zeros_like(found.is_wrong) for name, found in wrong.items()}
+        if all(found.is_wrong.mean() <= _MOST_TOKENS_ON_UNSEEN_TIES for found in wrong.values()):
+            other_way = rerun.run(self._feeds, tipped) | tipped
+            for name, found in wrong.items():
+                reach = _NEAR_TIE_FACTOR * self._errors(name, other_way[name], ours)
+                is_excused[name] |= found.errors <= found.tolerances + reach
+        else:
+            for tie in list(tipped)[:_MOST_TIES_TRIED_ALONE]:
+                other_way = rerun.run(self._feeds, {tie: tipped[tie]})
+                for name, found in wrong.items():
+                    is_excused[name] |= self._errors(name, self._evidence.values[name], other_way) <= found.tolerances
+        values = {
+            name: TokenErrors(np.where(is_excused[name] & found.is_wrong, 0, found.errors), found.tolerances)
+            for name, found in wrong.items()
+        }
+        most_excused = max(int((is_excused[name] & found.is_wrong).sum()) for name, found in wrong.items())
+        return Judgement(judgement.values | values, judgement.choices, most_excused)
 
     def _errors(self, name: str, actual: np.ndarray, ours: Arrays) -> np.ndarray:
         width = self._evidence.token_widths.get(name)

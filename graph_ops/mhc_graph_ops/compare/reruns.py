@@ -40,12 +40,15 @@ class Rerun:
         if rounding is not None:
             add_rounding(model, rounding, subject.precision, names)
         values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        self._replacements = {_replace(values[name], array, names): array for name, array in replaced.items()}
+        self._replaced = replaced
+        self._input_names = {name: _replace(values[name], array, names) for name, array in replaced.items()}
         remove_unused([*old_outputs, *(values[name] for name in replaced)])
         self._session = Session(model, threads=subject.threads)
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
-        return run_by_name(self._session, {**feeds, **self._replacements})
+    def run(self, feeds: Mapping[str, np.ndarray], instead: Mapping[str, np.ndarray] | None = None) -> Arrays:
+        """`instead` has other arrays for some of the replaced values."""
+        arrays = {**self._replaced, **(instead or {})}
+        return run_by_name(self._session, {**feeds, **{self._input_names[name]: arrays[name] for name in arrays}})
 
 
 def _replace(value: ir.Value, array: np.ndarray, names: Names) -> str:
