@@ -79,12 +79,13 @@ def compile_model(
     """
     chip = find_chip(soc, like)
     options = Options(cast, lower_unsupported, no_hf32, need_backward, strict)
+    atc.require_arguments(atc_arguments)
     fixing = length_pass(max_length, chunk_size, batch_size)
     manifest = read_stages(model) if is_staged(model) else None
     models = [load(model)] if manifest is None else manifest.load()
     keep = [file for stage in models for file in model_files(model, stage)]
     if test_data is not None:
-        check_folder(Path(test_data), keep)
+        check_folder(Path(test_data), keep, Path(output))
     if fixing is not None:
         models = [fixing(stage).model for stage in models]
     gears = atc.option_value(atc_arguments, "dynamic_dims")

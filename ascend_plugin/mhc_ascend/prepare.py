@@ -228,6 +228,11 @@ def _model_obstacles(model: ir.Model, options: Options, verdicts: list[Verdict])
     obstacles = []
     if not model.graph.inputs:
         obstacles.append("The model has no input, and ATC needs one. Export it with its inputs.")
+    for value in model.graph.inputs:
+        if not isinstance(value.type, ir.TensorType):
+            obstacles.append(
+                f"Input '{value.name}' is not a tensor, and GE parses no other kind. Export it as tensors."
+            )
     if options.strict and not verdicts:
         obstacles.append("`strict` asks for mHC nodes that reach a kernel, and the model has none.")
     lowered = sum(verdict.outcome == LOWERED for verdict in verdicts)

@@ -48,12 +48,18 @@ class CpuRun:
     plan: ShapePlan
 
 
-def check_folder(folder: Path, keep: Sequence[Path]) -> None:
-    """Refuses, before hours of compiling, a folder that cannot be written or in which a file of `keep` would move."""
+def check_folder(folder: Path, keep: Sequence[Path], compiled: Path) -> None:
+    """Refuses, before hours of compiling, a folder that cannot be written, or in which a model's file would move."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise MhcError(f"Cannot write test data in '{folder}'. Name a folder that you can write to.")
-    refuse_overwriting([folder / name for name in (_INPUTS, _EXPECTED, _RESULTS)], keep)
+    replaced = [folder / name for name in (_INPUTS, _EXPECTED, _RESULTS)]
+    refuse_overwriting(replaced, keep)
+    for path in replaced:
+        if Path(os.path.realpath(compiled)).is_relative_to(os.path.realpath(path)):
+            raise MhcError(
+                f"The test data needs '{path}' for itself, so '{compiled}' cannot go there. Name another output."
+            )
 
 
 def run_on_cpu(model: ir.Model, given: GivenShapes, gears: str | None) -> CpuRun:

@@ -31,7 +31,7 @@ def print_check(report: ascend.Report, args: argparse.Namespace) -> None:
     refused = [node for node in report.nodes if node.outcome == "no kernel"]
     _print_remarks([*_remedies(refused, args.verbose), *report.obstacles], args)
     _print_remarks([f"Warning: {warning}" for warning in _warnings(report, args.verbose)], args)
-    print_line(_verdict(report, len(refused)))
+    print_line(_verdict(report, len(refused)) + _unchecked(report))
 
 
 def _is_unfused(node: ascend.Verdict) -> bool:
@@ -94,6 +94,11 @@ def _verdict(report: ascend.Report, refused: int) -> str:
     others = ", but see the obstacles above" if report.obstacles else ""
     outcome = "Passed" if report.passed else "Failed"
     return f"{outcome}: {fused:,} of {len(report.nodes):,} mHC nodes reach a kernel on {chip}{rest}{others}."
+
+
+def _unchecked(report: ascend.Report) -> str:
+    count = sum(report.without_plugin.values())
+    return f" {counted(count, 'node')} could not be checked, for want of a known plugin." if count else ""
 
 
 def print_compilation(result: ascend.Compilation, args: argparse.Namespace) -> None:

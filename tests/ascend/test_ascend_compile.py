@@ -283,6 +283,28 @@ def test_stages_compile_to_one_file_each(stand_in_atc, stages, tmp_path):
     assert record_of(tmp_path / "npu/stage-1.om")["shapes"]["past_key_values.1.key"] == ["1", "32", "128"]
 
 
+def test_a_stage_is_not_confirmed_by_the_listing_of_another(stand_in_atc, stages, tmp_path):
+    stand_in_atc(never_lists="stage-1")
+    result = ascend("compile", stages, tmp_path / "npu", "--json", "--max-length", 16)
+    assert (result.status, result.json()["fused_operators"]) == (1, {"MhcPost": 2, "MhcPreSinkhorn": 2})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"input_shapes": {"x": 5}},
+        {"input_shapes": {"x": "1848"}},
+        {"input_shapes": [1, 8, 4, 128]},
+        {"atc_arguments": "--log=info"},
+        {"atc_arguments": ["--op_debug_level", 1]},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type_gets_one_error(model, options):
+    with pytest.raises(mhc_onnx.MhcError, match=f"`{next(iter(options))}` is .*, such as"):
+        mhc_onnx.ascend.compile(model, model.with_name("out"), "Ascend910B3", dry_run=True, **options)
+
+
 def test_the_steps_for_stages_give_each_its_own_shapes(stages):
     steps = dry_run(stages, "--input-shapes", "input_ids:[1,4]", "attention_mask:[1,9]")["steps"]
     plugin, _, _, prepare, atc = map(shlex.split, steps)

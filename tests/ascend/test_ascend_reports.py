@@ -59,3 +59,9 @@ def test_strict_fails_unless_there_are_nodes_and_each_reaches_a_kernel(tmp_path,
     assert lenient.status == 0
     assert "0 of 0" not in lenient.out
     assert ascend("check", path, "--strict", *options).status == status
+
+
+def test_the_verdict_does_not_cover_an_operator_without_a_known_plugin(tmp_path):
+    model = parse_model("g (float[3] x) => (float[3] y) { y = com.microsoft.Gelu (x) }")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert "1 node could not be checked" in " ".join(ascend("check", saved(model, tmp_path)).out.split())

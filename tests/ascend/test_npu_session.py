@@ -16,7 +16,7 @@ from mhc_onnx.ascend import Session
 from support.ascend import A2, saved, site
 from support.cli import mhc_onnx_command
 from support.compiled_models import VOCABULARY, growing_logits, language_model, token_ids
-from support.operators import BFLOAT16, expected_outputs, random_inputs
+from support.operators import BFLOAT16, expected_outputs, parse_model, random_inputs
 from support.stand_in_acl import DEVICE_TO_HOST, HOST_TO_DEVICE
 
 SHAPES = {
@@ -318,3 +318,11 @@ def test_selftest_without_an_npu_says_that_nothing_ran(stand_in_atc, monkeypatch
     assert result.status == 0
     assert "Nothing was run: pyACL cannot be imported" in result.out
     assert result.out.endswith("Passed, as far as compiling.\n")
+
+
+@pytest.mark.parametrize("options", [{"input_shapes": {"x": [2]}}, {"atc_arguments": ["--dynamic_dims=2;3"]}])
+def test_an_output_that_is_always_empty_is_given_an_address(compiled, options):
+    """Given none, libascendcl would allocate 0 bytes for it after the run, and fail."""
+    model = parse_model("g (float[n] x) => (float[0] y) <int64[1] zero = {0}> { y = Slice (x, zero, zero) }")
+    with Session(compiled(model, **options)) as session:
+        assert session.run(None, {"x": np.ones(2, np.float32)})[0].shape == (0,)

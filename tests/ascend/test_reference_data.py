@@ -137,6 +137,14 @@ def test_a_model_inside_the_folder_is_not_moved(tmp_path):
     assert model.exists()
 
 
+@pytest.mark.parametrize("name", ["inputs", "expected", "npu"])
+def test_the_compiled_model_is_not_moved_aside_with_earlier_results(stand_in_atc, tmp_path, name):
+    (tmp_path / name).mkdir()
+    result = ascend("compile", saved(site(), tmp_path), tmp_path / name / "model.om", "--test-data", tmp_path)
+    assert (result.status, names_in(tmp_path)) == (2, sorted([name, "model.onnx"]))
+    assert "Name another output" in result.err
+
+
 def test_a_folder_that_cannot_be_made_is_refused_before_compiling(stand_in_atc, tmp_path):
     model = saved(site(), tmp_path)
     assert "Cannot write test data" in ascend("compile", model, tmp_path / "out", "--test-data", model / "data").err

@@ -5,13 +5,15 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from onnx.reference import ReferenceEvaluator
 
+from mhc_ascend.chips.names import find_chip
 from mhc_ascend.passes import unrolling
 from mhc_ascend.passes.findings import Findings
 from mhc_ascend.passes.standard_forms import rewriting
 from mhc_ascend.passes.standard_forms.ge_types import CheckGeTypesPass
 from mhc_ascend.passes.standard_forms.table import MISHANDLED_FORMS
-from mhc_ascend.prepare import check, prepare
+from mhc_ascend.prepare import Options, adapt, check, prepare
 from mhc_onnx import MhcError, Session
 from support.ascend import A2, every_node
 from support.operators import BFLOAT16, parse_model
@@ -121,6 +123,43 @@ def test_a_stale_declared_size_is_not_built_into_the_copy(tmp_path):
     }""")
     _, last = on_onnxruntime(copy_of(model, tmp_path), {"x": np.arange(5, dtype=np.float32), "i": ints(-1)})
     assert last.tolist() == [-4]
+
+
+def test_a_split_does_not_trust_the_declared_size_of_an_output(tmp_path):
+    model = parse_model("""g (float[n] x) => (float[4] t, float[a] y, float[b] z) {
+        t = Neg (x)  y, z = Split <num_outputs = 2> (t)
+    }""")
+    assert_same_values(model, copy_of(model, tmp_path), {"x": normal(7)})
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case("mean", "float16 y", "y = Mean (x, x)", {"x": np.float16([60000])}), 60000),
+        (Case("gemm", "float16 y", "y = Gemm <alpha = 0.001> (x, x)", {"x": np.float16([[300]])}), 90),
+        (Case("gemm bfloat16", "bfloat16 y", "y = Gemm <alpha = 0.3> (x, x)", {"x": np.array([[5]], BFLOAT16)}), 7.5),
+        (Case("gemm int32", "int32 y", "y = Gemm <alpha = 0.5> (x, x)", {"x": np.int32([[8194]])}), 8194**2 // 2),
+        (Case("pow", "float y", "y = Pow (x, e)", {"x": np.float32([-1]), "e": ints(2**24 + 1)}), -1),
+        (Case("pow constant", "float y", "y = Pow (x, e)", {"x": np.float32([-1])}, "int64 e = {4294967297}"), -1),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_rewrite_loses_nothing_in_its_own_steps(case, expected):
+    """onnxruntime would hide it, as it keeps float32 between 16-bit nodes. onnx's evaluator rounds each."""
+    model = ir.from_proto(case.model())
+    assert adapt(model, find_chip(A2), Options()).passed
+    (result,) = ReferenceEvaluator(ir.to_proto(model)).run(None, case.feeds)
+    assert (result.dtype, result.item()) == (case.feeds["x"].dtype, expected)
+
+
+def test_a_small_constant_exponent_needs_no_float64(tmp_path):
+    casts = nodes_of(copy_of(BY_NAME["pow"].model(), tmp_path), "Cast")
+    assert [attributes(node)["to"] for node in casts] == [onnx.TensorProto.FLOAT]
+
+
+def test_an_input_that_is_no_tensor_is_an_obstacle():
+    (obstacle,) = check(parse_model("g (seq(float[2]) x) => (int64 y) { y = SequenceLength (x) }"), A2).obstacles
+    assert "Input 'x' is not a tensor" in obstacle
 
 
 def test_expand_is_lengthened_where_the_rank_is_unknown(tmp_path):

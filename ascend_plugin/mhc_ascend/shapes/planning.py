@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -34,6 +34,7 @@ class ShapePlan:
 
 def plan_shapes(models: Sequence[ir.Model], given: GivenShapes, gears: str | None) -> list[ShapePlan]:
     """A plan for one model, or for each of its stages. `gears` is the user's value for ATC's --dynamic_dims."""
+    _require_shapes(given)
     length = FixedLength.read(models[0].metadata_props)
     if length is not None and (given or gears is not None):
         raise MhcError("A fixed `max_length` settles every shape. Leave out `input_shapes`, and any gears.")
@@ -56,6 +57,14 @@ def plan_shapes(models: Sequence[ir.Model], given: GivenShapes, gears: str | Non
             own_gears = [[size] * open_axes for size in length.step_sizes] if open_axes else []
             plans.append(ShapePlan(own_shapes, open_inputs, own_gears))
     return plans
+
+
+def _require_shapes(given: GivenShapes) -> None:
+    def is_list(sizes: object) -> bool:
+        return isinstance(sizes, Collection) and not isinstance(sizes, str)
+
+    if not isinstance(given, Mapping) or not all(map(is_list, given.values())):
+        raise MhcError(f"`input_shapes` is {given!r}. Give a list of sizes for each name, such as {{'x': [1, '1~8']}}.")
 
 
 def _parse_gears(text: str | None, open_axes: int) -> list[list[int]]:

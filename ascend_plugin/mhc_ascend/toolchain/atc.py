@@ -12,7 +12,15 @@ from pathlib import Path
 from mhc_ascend.chips.names import Chip
 from mhc_graph_ops.errors import MhcError
 
-__all__ = ["count_operators", "format_shapes", "make_command", "option_value", "run_atc", "sets_precision"]
+__all__ = [
+    "count_operators",
+    "format_shapes",
+    "make_command",
+    "option_value",
+    "require_arguments",
+    "run_atc",
+    "sets_precision",
+]
 
 _SET_BY_US = ("framework", "mode", "model", "output", "soc_version")
 _WORK_PATH = "ASCEND_WORK_PATH"
@@ -26,6 +34,11 @@ def option_value(arguments: Sequence[str], *names: str) -> str | None:
         if name.startswith("-") and name.lstrip("-") in names:
             return value if equals else following
     return None
+
+
+def require_arguments(arguments: Sequence[str]) -> None:
+    if not isinstance(arguments, list | tuple) or not all(isinstance(argument, str) for argument in arguments):
+        raise MhcError(f"`atc_arguments` is {arguments!r}. Give a list of strings, such as ['--log=info'].")
 
 
 def sets_precision(arguments: Sequence[str]) -> bool:
@@ -77,7 +90,7 @@ def run_atc(command: Sequence[str], environment: Mapping[str, str], log: Path) -
 
 def count_operators(atc: str, model: Path, environment: Mapping[str, str], log: Path) -> collections.Counter[str]:
     """The operators in a compiled model, by type. Empty if ATC cannot list them."""
-    listing = model.with_name("operators.json")
+    listing = model.with_suffix(".json")  # its own, as stages share a folder
     if not run_atc([atc, "--mode=1", f"--om={model}", f"--json={listing}"], environment, log):
         return collections.Counter()
     try:

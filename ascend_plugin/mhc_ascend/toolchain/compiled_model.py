@@ -205,7 +205,8 @@ class CompiledModel:
     ) -> list[DeviceArray]:
         device = self._device
         inputs = [self._place(tensor, arrays.get(tensor.name)) for tensor in self._all_inputs]
-        outputs = [device.allocate(tensor.size) if tensor.size else None for tensor in self._outputs]
+        # pyACL allocates an output that has no largest size. It would fail to do so for one that is always empty.
+        outputs = [device.allocate(tensor.size) if tensor.size or tensor.is_fixed else None for tensor in self._outputs]
         with contextlib.ExitStack() as undo:
             input_set, _ = self._dataset(inputs, undo)
             output_set, buffers = self._dataset(outputs, undo)

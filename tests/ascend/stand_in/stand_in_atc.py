@@ -126,7 +126,9 @@ def compile_model(options, behaviour):
                 archive.write(file, file.name)
 
 
-def list_operators(options):
+def list_operators(options, behaviour):
+    if Path(options["om"]).stem == behaviour.get("never_lists"):
+        return
     record = json.loads(zipfile.ZipFile(options["om"]).read("record.json"))
     graph = {"op": [{"name": "op", "type": name} for name in record["operators"]]}
     graphs = [{"name": "empty"}, *[graph] * max(len(record["gears"]), 1)]
@@ -135,11 +137,12 @@ def list_operators(options):
 
 def main():
     options = dict(argument.removeprefix("--").partition("=")[::2] for argument in sys.argv[1:])
+    behaviour = json.loads(os.environ.get("STAND_IN_ATC", "{}"))
     try:
         if options.get("mode") == "1":
-            list_operators(options)
+            list_operators(options, behaviour)
         else:
-            compile_model(options, json.loads(os.environ.get("STAND_IN_ATC", "{}")))
+            compile_model(options, behaviour)
     except RefusedError as error:
         print(f"ATC run failed\n{error}")
         return 255

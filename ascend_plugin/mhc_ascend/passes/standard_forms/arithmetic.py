@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from mhc_ascend.passes.standard_forms.operands import (
     NotKnownError,
     add_copy,
     add_sizes,
+    contents,
     known_rank,
     known_size,
     known_type,
@@ -23,7 +25,9 @@ from mhc_ascend.passes.standard_forms.ports import ports_of
 from mhc_graph_ops.graph.builder import Builder
 
 _FLOAT = ir.DataType.FLOAT
+_DOUBLE = ir.DataType.DOUBLE
 _NO_LABEL = -END
+_LARGEST_EXACT_IN_FLOAT = 2**24
 
 
 def compute_in(dtype: ir.DataType, node: ir.Node, build: Builder) -> None:
@@ -51,9 +55,20 @@ def floored_mod(node: ir.Node, build: Builder) -> None:
 
 
 def scale_after_gemm(node: ir.Node, build: Builder) -> None:
-    alpha = build.scalar(node.attributes["alpha"].as_float(), known_type(node, 0))
-    (product,) = add_copy(build, node.inputs, alpha=1.0)
-    build.replace_anchor([build.add("Mul", product, alpha)])
+    """alpha is a float32, whatever the matrices are: as an int32, 0.5 would be 0."""
+    dtype = known_type(node, 0)
+    product_type = _FLOAT if dtype == ir.DataType.FLOAT16 else dtype  # it could overflow before alpha shrinks it
+    scaling_type = _DOUBLE if dtype.is_integer() else _at_least_32_bits(dtype)
+    (product,) = add_copy(build, [value and build.cast(value, product_type) for value in node.inputs], alpha=1.0)
+    product.dtype = product_type
+    alpha = build.scalar(node.attributes["alpha"].as_float(), scaling_type)
+    scaled = build.add("Mul", build.cast(product, scaling_type), alpha)
+    scaled.dtype = scaling_type
+    build.replace_anchor([build.cast(scaled, dtype)])
+
+
+def _at_least_32_bits(dtype: ir.DataType) -> ir.DataType:
+    return _FLOAT if dtype.bitwidth == 16 else dtype
 
 
 def vectors_as_matrices(node: ir.Node, build: Builder) -> None:
@@ -74,8 +89,8 @@ def power_in_one_type(node: ir.Node, build: Builder) -> None:
     types = [base, known_type(node, 1)]
     if all(dtype.is_integer() for dtype in types):
         common = ir.DataType.INT64
-    elif base.is_integer() or ir.DataType.DOUBLE in types:
-        common = ir.DataType.DOUBLE  # float32 would round the larger integers
+    elif base.is_integer() or _DOUBLE in types or _may_have_large_exponent(node):
+        common = _DOUBLE  # float32 would round the larger integers
     else:
         common = _FLOAT
     (power,) = add_copy(build, [value and build.cast(value, common) for value in node.inputs])
@@ -83,11 +98,31 @@ def power_in_one_type(node: ir.Node, build: Builder) -> None:
     build.replace_anchor([build.cast(power, base)])
 
 
+def _may_have_large_exponent(node: ir.Node) -> bool:
+    """An odd integer that float32 would round to an even one changes the sign of the power."""
+    dtype = known_type(node, 1)
+    if not dtype.is_integer() or dtype.bitwidth < 32:
+        return False
+    exponent = contents(node, 1)
+    return exponent is None or bool((np.abs(exponent.astype(np.float64)) > _LARGEST_EXACT_IN_FLOAT).any())
+
+
 def add_in_pairs(node: ir.Node, build: Builder) -> None:
-    """For Sum and Mean."""
-    divisor = build.scalar(len(node.inputs), known_type(node, 0)) if node.op_type == "Mean" else None
-    total = functools.reduce(functools.partial(build.add, "Add"), node.inputs)
-    build.replace_anchor([build.add("Identity", total) if divisor is None else build.add("Div", total, divisor)])
+    build.replace_anchor([build.add("Identity", _total(build, node.inputs))])
+
+
+def mean_in_pairs(node: ir.Node, build: Builder) -> None:
+    """A 16-bit sum could overflow where the mean does not, so it is widened."""
+    dtype = known_type(node, 0)
+    working_type = _at_least_32_bits(dtype)
+    total = _total(build, [value and build.cast(value, working_type) for value in node.inputs])
+    mean = build.add("Div", total, build.scalar(len(node.inputs), working_type))
+    mean.dtype = working_type
+    build.replace_anchor([build.cast(mean, dtype)])
+
+
+def _total(build: Builder, terms: Sequence[ir.Value | None]) -> ir.Value | None:
+    return functools.reduce(functools.partial(build.add, "Add"), terms)
 
 
 def norm_by_reduce_sum(node: ir.Node, build: Builder) -> None:

@@ -30,7 +30,8 @@ def give_split_sizes(node: ir.Node, build: Builder) -> None:
     axis = node.attributes.get_int("axis", 0)
     parts = len(node.outputs)
     size = source.shape[axis] if source is not None and source.shape is not None else None
-    if isinstance(size, int):
+    is_inferred = source is not None and not source.is_graph_output()  # an output's declared size can be stale
+    if isinstance(size, int) and is_inferred:
         part = (size + parts - 1) // parts
         sizes = build.integers(*[part] * (parts - 1), size - part * (parts - 1))
     else:

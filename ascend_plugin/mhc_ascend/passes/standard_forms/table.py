@@ -205,7 +205,8 @@ MISHANDLED_FORMS = (
         lambda node: len({type_of_operand(node, 0), type_of_operand(node, 1)} - {None}) == 2,
         arithmetic.power_in_one_type,
     ),
-    Form("Sum Mean", "neither broadcasts nor takes bfloat16", _always, arithmetic.add_in_pairs),
+    Form("Sum", "neither broadcasts nor takes bfloat16", _always, arithmetic.add_in_pairs),
+    Form("Mean", "neither broadcasts nor takes bfloat16", _always, arithmetic.mean_in_pairs),
     Form(
         "ReduceL1 ReduceL2 ReduceSumSquare",
         "ignores axes that are an input, or has no plugin at opset 18",
