@@ -128,6 +128,14 @@ def test_a_file_converted_to_float16_is_repaired(site, tmp_path):
     assert operator_counts(model)["Cast"] == (6 if pre == "MhcPre" else 2)
 
 
+def test_a_converted_file_without_value_info_is_repaired(tmp_path):
+    original = two_sites(CLAMPED)
+    model, _ = fuse(original, tmp_path)
+    del model.graph.value_info[:]
+    repaired, _ = fuse(to_float16(model, disable_shape_infer=True), tmp_path)
+    assert_runs_like(original, repaired, tolerance=4e-3)
+
+
 def test_a_gate_that_is_an_output_stays_float16(tmp_path):
     original = written_site(outputs=f", float[b,s,{N}] write")
     converted = to_float16(fuse(original, tmp_path)[0], keep_io_types=False)

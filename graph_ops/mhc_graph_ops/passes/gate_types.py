@@ -25,14 +25,18 @@ def restore_gate_types(model: ir.Model) -> bool:
     2. A gate that a node gives is float32. It stays so through views, and so reaches MhcPost without being rounded.
     3. Any other reader of such a gate gets a Cast to the type that it has been converted for.
     """
-    nodes = [node for node in mhc_nodes(model) if _narrow_inputs(node)]
-    if not nodes:
+    nodes = list(mhc_nodes(model))
+    if not any(map(_narrow_type, nodes)):
         return False
     names = Names(model)
     for node in nodes:
-        narrow_type = next((value.dtype for value in _narrow_inputs(node).values()), None)
-        for index, value in _narrow_inputs(node).items():
-            node.replace_input_with(index, Builder(node, names).cast(value, _FLOAT))
+        narrow_type = _narrow_type(node)
+        for index, value in _gate_inputs(node).items():
+            # In a file without value_info, what a mixing step gives has no declared type.
+            if value.dtype is None or value.dtype in _NARROW:
+                node.replace_input_with(index, Builder(node, names).cast(value, _FLOAT))
+        if narrow_type is None:
+            continue
         for port, value in zip(schema.OPERATORS[node.op_type].outputs, node.outputs, strict=False):
             wanted = value.dtype or narrow_type
             if not port.has_stream_type and wanted in _NARROW:
@@ -40,14 +44,15 @@ def restore_gate_types(model: ir.Model) -> bool:
     return True
 
 
-def _narrow_inputs(node: ir.Node) -> dict[int, ir.Value]:
-    operator = schema.OPERATORS.get(node.op_type)
-    pairs = zip(operator.inputs if operator else (), node.inputs, strict=False)
+def _gate_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    """The weights and the gates, which must be float32."""
     return {
-        index: value
-        for index, (port, value) in enumerate(pairs)
-        if not port.has_stream_type and value is not None and value.dtype in _NARROW
+        index: value for index, value in enumerate(node.inputs) if value is not None and _is_float32_port(node, index)
     }
+
+
+def _narrow_type(node: ir.Node) -> ir.DataType | None:
+    return next((value.dtype for value in _gate_inputs(node).values() if value.dtype in _NARROW), None)
 
 
 def _widen(gate: ir.Value, narrow_type: ir.DataType, names: Names) -> None:
