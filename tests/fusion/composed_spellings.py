@@ -11,12 +11,12 @@ CHOICES = {
     "d": [8, 4, 24, 7],
     "iters": [3, 1, 2, 6],
     "layout": ["bsnd", "packed", "bnsd", "bsdn", "tnd", "in_batch", "list"],
-    "norm": ["rsqrt", "divide", "sum", "l2", "power"],
+    "norm": ["rsqrt", "divide", "sum", "l2", "power", "magnitude"],
     "norm_place": ["before", "after"],
     "norm_eps": [1e-6, 1e-5, 1e-20],
     "gamma": [False, True],
     "projection": ["linear", "biased", "three", "einsum", "per_stream", "broadcast"],
-    "sigmoid": ["builtin", "exp", "tanh"],
+    "sigmoid": ["builtin", "exp", "tanh", "complement"],
     "sinkhorn": ["softmax", "by_hand", "reciprocal", "exp", "log", "log_softmax", "potentials", "scalings"],
     "columns_first": [False, True],
     "gain": [2.0, 1.0, 0.7],
@@ -94,7 +94,8 @@ class _Block(nn.Module):
             return values * math.sqrt(width) / (flat.pow(2).sum(-1, keepdim=True) + eps * width).sqrt()
         if self.norm == "l2":
             return values / (flat.norm(dim=-1, keepdim=True) ** 2 / width + eps).sqrt()
-        return (flat.pow(2).mean(-1, keepdim=True) + eps).pow(-0.5) * values
+        base = flat.abs() if self.norm == "magnitude" else flat
+        return (base.pow(2).mean(-1, keepdim=True) + eps).pow(-0.5) * values
 
     def logits(self, flat):
         n, d = self.n, self.d
@@ -116,6 +117,8 @@ class _Block(nn.Module):
     def gate(self, z):
         if self.sigmoid == "exp":
             return 1 / (1 + (-z).exp())
+        if self.sigmoid == "complement":
+            return 1 - (-z).sigmoid()
         return 0.5 * (1 + (z / 2).tanh()) if self.sigmoid == "tanh" else z.sigmoid()
 
     def balance(self, z):

@@ -40,6 +40,7 @@ SWAPS = {
 def random_spelling(seed, limit=None):
     rng = random.Random(seed)
     choices = {name: rng.choice(options) for name, options in CHOICES.items()}
+    print(choices)  # which pytest shows if the test fails
     depth, tokens = rng.choice([1, 1, 2]), rng.choice([None, None, (1, 1), (4, 4), (2, 3)])
     x = torch.zeros(*tokens or (2, 3), choices["n"], choices["d"])
     model = export_legacy(Composed(depth, seed, limit, **choices), x, () if tokens else (0, 1))
@@ -85,25 +86,43 @@ def is_well_behaved(model, x):
     return y.size and np.isfinite(y).all() and np.abs(y - nearby).max() <= 1e-5 * np.abs(y).max()
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_exact_spellings_fuse_and_leave_nothing_behind(seed):
-    model, depth, x = random_spelling(seed)
+def assert_fuses_whole(model, depth, x):
     result, findings = fused(model)
     assert (site_counts(result), reasons(findings)) == ((depth, depth), "")
-    assert not {"Einsum", "Exp", "ReduceSum", "Sigmoid", "Softmax", "Sqrt"} & set(operator_counts(result))
+    assert not {"Abs", "Einsum", "Exp", "ReduceSum", "Sigmoid", "Softmax", "Sqrt"} & set(operator_counts(result))
     for scale in (1, 1e-3):
         assert_same_function(model, result, {"x": x * np.float32(scale)})
 
 
-@pytest.mark.parametrize("seed", [50, 51, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(52, 70))])
-def test_any_spelling_with_clamped_mixing_logits_gets_mhc_pre(seed):
-    model, depth, x = random_spelling(seed, limit=1.5)
-    result, _ = fused(model)
+def assert_gets_mhc_pre(model, depth, x):
+    result, findings = fused(model)
     counts = operator_counts(result)
-    assert (counts["MhcPre"], counts["MhcPost"], counts["Clip"]) == (depth, depth, depth)
-    assert not {"Einsum", "Pow", "ReduceL2", "ReduceMean", "Sigmoid", "Sqrt"} & set(counts)
+    assert (counts["MhcPre"], counts["MhcPost"], counts["Clip"]) == (depth, depth, depth), reasons(findings)
+    assert not {"Abs", "Einsum", "Pow", "ReduceL2", "ReduceMean", "Sigmoid", "Sqrt"} & set(counts)
     for scale in (1, 1e-3, 1e3):
         assert_same_function(model, result, {"x": x * np.float32(scale)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [None, 1.5], ids=["whole", "clamped"])
+@pytest.mark.parametrize(("name", "option"), [(name, option) for name in CHOICES for option in CHOICES[name][1:]])
+def test_each_choice_fuses(name, option, limit):
+    """The random draws may miss a choice. Here each one is tried, with the first option of all the others."""
+    module = Composed(limit=limit, **{name: option})
+    print(module.choices)
+    x = normal(2, 3, module.choices["n"], module.choices["d"])
+    check = assert_gets_mhc_pre if limit else assert_fuses_whole
+    check(export_legacy(module, torch.from_numpy(x)), 1, x)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_exact_spellings_fuse_and_leave_nothing_behind(seed):
+    assert_fuses_whole(*random_spelling(seed))
+
+
+@pytest.mark.parametrize("seed", [50, 51, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(52, 70))])
+def test_any_spelling_with_clamped_mixing_logits_gets_mhc_pre(seed):
+    assert_gets_mhc_pre(*random_spelling(seed, limit=1.5))
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,10 @@ PER_STREAM_NORM = {
 NOT_OURS = {
     "softmax read gates": ({"read_sigmoid": "Softmax (z_read)"}, {}, "read_sigmoid", "sigmoids in the fused nodes"),
     "softmax write gates": ({"write_sigmoid": "Softmax (z_write)"}, {}, "write_sigmoid", "sigmoids in the fused nodes"),
+    "exp read gates": ({"read_sigmoid": "Exp (z_read)"}, {}, "read_sigmoid", "sigmoids in the fused nodes"),
+    "exp write gates": ({"write_sigmoid": "Exp (z_write)"}, {}, "write_sigmoid", "sigmoids in the fused nodes"),
+    "squared write gates": ({"write": "Pow (write_sigmoid, two)"}, {}, "write", "sigmoids in the fused nodes"),
+    "a mean magnitude": ({"squares": "Abs (packed)"}, {}, "mean", "not their squares"),
     "softplus write gates": ({"write_sigmoid": "Softplus (z_write)"}, {}, "write_sigmoid", "not part of mHC"),
     "a clamped read gate": ({"read": "Clip (read_sigmoid, low, high)"}, LIMITS, "read", "clamps"),
     "a norm per stream": (PER_STREAM_NORM, {}, "", "more than one norm"),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from mhc_graph_ops.fusion import fuse_model
@@ -67,7 +68,9 @@ def test_a_loop_that_does_not_fuse_stays_a_loop(changes, reason):
 
 def test_a_count_from_the_caller_still_decides():
     model = written_site(looped("given"), inputs=", int64 given")
-    result, _ = fused(model)
+    result, findings = fused(model)
+    assert "give it a constant count" in reasons(findings)
+    assert [finding.op_type for finding in findings if finding.verdict == "left"] == ["MhcPreSinkhorn", "MhcPost"]
     assert control_flow(result) == control_flow(model)
     for count in (0, 3):
         assert_same_function(model, result, X | {"given": np.array(count)})
@@ -106,6 +109,29 @@ def test_quantised_weights_are_folded(weight, constants):
     result, _ = fused(model)
     assert set(operator_counts(result)) == {"MhcPreSinkhorn", "Reshape", "Transpose", "Sin", "MhcPost"}
     assert_same_function(model, result, X)
+
+
+DEQUANTISED = {"rms": "Sqrt (padded)  w = DequantizeLinear (codes, step, zero)", "projected": "MatMul (packed, w)"}
+QUANTISED_PARTS = {"codes": CODES, "step": 0.003, "zero": np.int8(2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "given"),
+    [("codes", f"int8[{N * D},24]", -CODES), ("step", "float", np.float32(0.001)), ("zero", "int8", np.int8(40))],
+)
+def test_a_quantised_weight_that_the_caller_may_override_is_not_folded(name, declared, given):
+    model = written_site(DEQUANTISED, QUANTISED_PARTS, inputs=f", {declared} {name}")
+    result, findings = fused(model)
+    assert "quantised parts are not constant" in reasons(findings)
+    assert_same_function(model, result, X | {name: np.asarray(given)})
+
+
+def test_a_site_that_is_left_alone_keeps_no_trace_of_its_stand_ins():
+    foreign = {"read_sigmoid": "Softplus (z_read)", "y": "Max (written, mixed)"}
+    model = load(written_site(DEQUANTISED | looped() | foreign, QUANTISED_PARTS | {"count": 3}))
+    before = ir.to_proto(model)
+    assert [finding.verdict for finding in fuse_model(model)] == ["left", "left"]
+    assert ir.to_proto(model) == before
 
 
 def test_quantised_weights_outside_a_site_stay_quantised_and_are_not_read(monkeypatch):

@@ -123,6 +123,8 @@ def _continues(
     if node.op_type in CONTRACTIONS and len(variables) == 1:
         shape = facts.shapes.assumed(node.outputs[0])
         return shape is not None and all(isinstance(s, int) and s <= layout.MAX_SMALL for s in shape[-1:])
+    if node.op_type == "Loop":  # whose count and condition are not data, even if they are known only at run time
+        variables = [value for value in variables if value in inside or value not in node.inputs[:2]]
     if len(inside) == len(variables) or node.op_type in VIEWS:
         return True
     # In log space the logits come back in at every pass, as does the maximum that a logsumexp took out.

@@ -11,7 +11,7 @@ from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.recognise.streams import Reading
 from mhc_graph_ops.fusion.symbolic.algebra import AFFINE, FEATURE, GATED, Atom, GivenRow, GivenScalar, Poly, Sigmoid
 from mhc_graph_ops.fusion.symbolic.operations import VIEWS
-from mhc_graph_ops.fusion.symbolic.tracing import Trace, readers
+from mhc_graph_ops.fusion.symbolic.tracing import Trace
 
 __all__ = ["ReadAndWrite", "find_gates", "sigmoid_in"]
 
@@ -65,7 +65,7 @@ def find_gates(reading: Reading, hc_eps: float | None) -> ReadAndWrite:
         read = fitting[:n] if len(fitting) >= n and both_gates_leave else []
     taken = set(map(sigmoid_in, read))
     write = [gate for gate in sigmoids if sigmoid_in(gate) not in taken][:n]
-    if len(write) < n and (write or any(map(_has_logit, leaving)) or _softmax_of_gates(reading)):
+    if len(write) < n and (write or any(map(_has_logit, leaving)) or _maker_of_foreign_gates(reading)):
         raise _missing(reading, f"has {len(write)} write gates of the form 2 * sigmoid, where it needs {n}")
     return ReadAndWrite(found.h_in, found.scale or 1, premix, read, write)
 
@@ -89,7 +89,7 @@ def _has_logit(cell: Poly) -> bool:
 def _leaving_cells(trace: Trace) -> Iterator[Poly]:
     """The cells of every value that something outside the trace reads."""
     for value in trace.derivations:
-        if value.is_graph_output() or any(node.outputs[0] not in trace.derivations for node in readers(value)):
+        if trace.is_read_outside(value):
             yield from trace.tensors[value].cells.flat
 
 
@@ -141,23 +141,32 @@ def _weights(cell: Poly, streams: list[Atom]) -> list[Poly]:
     return list(weights.values())
 
 
-def _softmax_of_gates(reading: Reading) -> ir.Node | None:
-    """A softmax of N logits, which makes read gates or write gates."""
-    for value, derivation in reading.trace.derivations.items():
-        node = value.producer()
-        if node is not None and node.op_type == "Softmax":
-            logits = reading.trace.tensors.get(derivation.operation.operands[0])
-            if logits is not None and logits.cells.size == reading.n and logits.first.is_logit():
-                return node
-    return None
+def _maker_of_foreign_gates(reading: Reading) -> ir.Node | None:
+    """The first node that turns N logits, or their sigmoids, into other gates that are used: a Softmax or an Exp, say.
+
+    The walk goes back from all that leaves the trace. It ends at sigmoids, so the Exp in 1 / (1 + exp(-z)) is not met.
+    """
+    trace = reading.trace
+    needed: set[ir.Value] = set()
+    maker = None
+    for value, derivation in reversed(trace.derivations.items()):
+        result = trace.tensors[value].first
+        if not (value in needed or trace.is_read_outside(value)) or _is_gate(result, Sigmoid):
+            continue
+        needed.update(derivation.operation.operands)
+        operands = [trace.tensors[operand] for operand in derivation.operation.operands if operand in trace.tensors]
+        cells = [operand.first for operand in operands if operand.cells.size == reading.n]
+        if result.traits == GATED and any(cell.is_logit() or _is_gate(cell, Sigmoid) for cell in cells):
+            maker = value.producer()
+    return maker
 
 
 def _missing(reading: Reading, reason: str) -> NoMatchError:
     """Blames the operator that stands where a gate's sigmoid should, if there is one."""
     trace = reading.trace
-    softmax = _softmax_of_gates(reading)
-    if softmax is not None:
-        return NoMatchError("makes read or write gates, which are sigmoids in the fused nodes", softmax, Reached.GATES)
+    maker = _maker_of_foreign_gates(reading)
+    if maker is not None:
+        return NoMatchError("makes read or write gates, which are sigmoids in the fused nodes", maker, Reached.GATES)
     for refusal in trace.refusals.values():
         node = refusal.node
         if node is None or node.domain or node.op_type in VIEWS:

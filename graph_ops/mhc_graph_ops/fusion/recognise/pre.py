@@ -20,7 +20,7 @@ from mhc_graph_ops.fusion.recognise.reads import PossibleRead
 from mhc_graph_ops.fusion.recognise.streams import Reading, first_match, follows_norm, trace_to
 from mhc_graph_ops.fusion.symbolic.algebra import Poly
 from mhc_graph_ops.fusion.symbolic.facts import Facts
-from mhc_graph_ops.fusion.symbolic.tracing import Trace, readers
+from mhc_graph_ops.fusion.symbolic.tracing import Trace
 from mhc_graph_ops.ops import schema
 
 __all__ = ["PreMatch", "match_pre"]
@@ -77,7 +77,7 @@ def _logits_still_needed(trace: Trace, outputs: PreOutputs, read_logit: Poly) ->
     needed: set[ir.Value] = set()
     found = []
     for value, derivation in reversed(trace.derivations.items()):
-        leaves = value.is_graph_output() or any(node.outputs[0] not in trace.derivations for node in readers(value))
+        leaves = trace.is_read_outside(value)
         cells = trace.tensors[value].flat()
         if not (leaves or value in needed) or all(outputs.express(cell) is not None for cell in cells):
             continue

@@ -21,7 +21,7 @@ __all__ = ["PossibleRead", "find_reads"]
 # Softmax is never ours. It is here so that a site with such gates gets its reason.
 _NONLINEARITIES = {"Exp", "Sigmoid", "Softmax", "Tanh"}
 _PRODUCTS = CONTRACTIONS | {"Mul"}
-_BETWEEN_GATE_AND_PRODUCT = VIEWS | {"Add", "Clip", "Concat", "Div", "Mul", "Reciprocal", "Sub"}
+_BETWEEN_GATE_AND_PRODUCT = VIEWS | {"Add", "Clip", "Concat", "Div", "Mul", "Neg", "Reciprocal", "Sub"}
 _MAX_WALK = 64
 _MAX_ORIGINS = 3  # a site has no more kinds of gate, and each origin costs a trace of all that reads the streams
 

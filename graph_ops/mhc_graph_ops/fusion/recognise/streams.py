@@ -176,13 +176,19 @@ def _projected(origin: ir.Node, facts: Facts) -> list[ir.Value]:
         refuse_quantised(node)
         variables = facts.variables(node)
         if node.op_type in CONTRACTIONS and len(variables) > 1:
-            reason = f"projects with '{variables[-1].name}', which is not a constant; make it an initializer only"
-            raise NoMatchError(reason, node)
+            raise NoMatchError(_why_not_constant(variables[-1]), node)
         operand = _operand_of_projection(node.outputs[0], facts)
         if operand is not None:
             earlier = _operand_of_projection(operand, facts)
             return [operand] if earlier is None else [operand, earlier]
     raise NoMatchError("takes logits that are not projected from the streams in this graph", origin)
+
+
+def _why_not_constant(weight: ir.Value) -> str:
+    node = weight.producer()
+    if node is not None and node.op_type == "DequantizeLinear":
+        return f"projects with '{weight.name}', whose quantised parts are not constant; make them initializers only"
+    return f"projects with '{weight.name}', which is not a constant; make it an initializer only"
 
 
 def _nodes_before(origin: ir.Node, facts: Facts) -> Iterator[ir.Node]:

@@ -18,7 +18,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from mhc_graph_ops.fusion.findings import NoMatchError
+from mhc_graph_ops.fusion.findings import NoMatchError, Reached
 from mhc_graph_ops.fusion.symbolic.fingerprints import PRIME, fingerprint_of, inverse, residue, unused_fingerprint
 from mhc_graph_ops.ops import schema
 
@@ -31,6 +31,7 @@ __all__ = [
     "Given",
     "GivenRow",
     "GivenScalar",
+    "Magnitude",
     "Monomial",
     "Poly",
     "Power",
@@ -115,16 +116,27 @@ class Dot(Atom):
         return atom
 
 
-class SquareSum(Positive):
-    """The sum over the hidden size of the squares of `row`."""
+class _OfRow(Positive):
+    """A function of one row. Each subclass is another function."""
 
-    traits = NORM
     row: GivenRow
 
     def __new__(cls, row: GivenRow) -> Self:
-        atom = super().__new__(cls, fingerprint_of("squares", row))
+        atom = super().__new__(cls, fingerprint_of(cls.__name__, row))
         atom.row = row
         return atom
+
+
+class Magnitude(_OfRow):
+    """The absolute values of `row`. They are ours only once they are squared, as in `x.abs().pow(2)`."""
+
+    traits = FEATURE
+
+
+class SquareSum(_OfRow):
+    """The sum over the hidden size of the squares of `row`."""
+
+    traits = NORM
 
 
 class Power(Positive):
@@ -255,7 +267,15 @@ class Poly:
                 terms.pop(atoms, None)
         if len(terms) > _MAX_TERMS:
             raise NoMatchError("sums too many terms")
-        return Poly(terms, left.traits | right.traits)
+        result = Poly(terms, left.traits | right.traits)
+        return result._without_complement() if len(terms) == 2 else result
+
+    def _without_complement(self) -> Poly:
+        """1 - sigmoid(z) is sigmoid(-z)."""
+        atom, coefficient = self.sole_atom() or (None, 0.0)
+        if isinstance(atom, Sigmoid) and 0 < -coefficient <= self.offset:
+            return (-atom.argument).sigmoid().scaled(-coefficient) + Poly.number(self.offset + coefficient)
+        return self
 
     def __mul__(self, other: Poly) -> Poly:
         if not other.traits:
@@ -313,6 +333,14 @@ class Poly:
         kind = Positive if atom.is_positive else Atom
         return Poly.of(kind(inverse(atom)), 1 / coefficient)
 
+    def magnitude(self) -> Poly:
+        if self.is_never_negative():
+            return self
+        atom, coefficient = self.sole_atom() or (None, 0.0)
+        if isinstance(atom, GivenRow) and not self.offset:
+            return Poly.of(Magnitude(atom), abs(coefficient))
+        raise NoMatchError("takes the magnitude of a value that may be negative", reached=Reached.OPERATOR)
+
     def sigmoid(self) -> Poly:
         self._require_scalar()
         return Poly.of(Sigmoid(self))
@@ -325,9 +353,9 @@ class Poly:
         self._require_scalar()
         exponent = self._sealed()
         coefficient = _real_power(math.e, exponent.offset)
-        logit, weight = exponent.sole_atom() or (None, 0.0)
-        if isinstance(logit, Logit):
-            return Poly.of(Exp(logit, weight), coefficient)
+        atom, weight = exponent.sole_atom() or (None, 0.0)
+        if isinstance(atom, Logit):
+            return Poly.of(Exp(atom, weight), coefficient)
         fingerprint: int = 1
         for (atom,), weight in exponent.variable_terms():
             fingerprint = fingerprint * _exponential(atom, weight) % PRIME
@@ -414,6 +442,10 @@ class Poly:
 def _sum_of_product(atoms: Sequence[Atom], coefficient: float, width: int) -> Poly:
     """`coefficient` times the sum, over the hidden size, of the product of those `atoms` that vary along it."""
     rows = [atom for atom in atoms if isinstance(atom, GivenRow)]
+    magnitudes = [atom.row for atom in atoms if isinstance(atom, Magnitude)]
+    if magnitudes and (rows or len(magnitudes) != 2):
+        raise NoMatchError("sums the streams' magnitudes, and not their squares", reached=Reached.OPERATOR)
+    rows += magnitudes
     vectors = [atom.array for atom in atoms if isinstance(atom, Vector)]
     if not rows:
         return Poly.number(coefficient * math.prod(vectors, start=np.ones(width)).sum())

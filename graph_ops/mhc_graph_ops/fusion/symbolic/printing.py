@@ -66,8 +66,8 @@ class _CellWriter:
                 return _format_vector(atom.array)
             case algebra.Dot():
                 return f"Dot({', '.join([self._atom(atom.row), *map(_format_vector, atom.vectors)])})"
-            case algebra.SquareSum():
-                return f"SquareSum({self._atom(atom.row)})"
+            case algebra.SquareSum() | algebra.Magnitude():
+                return f"{type(atom).__name__}({self._atom(atom.row)})"
             case algebra.Power():
                 return f"Power({self._argument(atom.base)}, {atom.exponent:g})"
             case algebra.Logit() | algebra.Exp() | algebra.Sigmoid():

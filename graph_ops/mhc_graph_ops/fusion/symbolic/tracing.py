@@ -72,6 +72,10 @@ class Trace:
     def inputs(self) -> list[ir.Value]:
         return [value for value in self.tensors if value not in self.derivations]
 
+    def is_read_outside(self, value: ir.Value) -> bool:
+        """Whether `value` leaves the trace."""
+        return value.is_graph_output() or any(node.outputs[0] not in self.derivations for node in readers(value))
+
     def pull_input(
         self, value: ir.Value, axes: Axes, stop: Container[ir.Value] = (), *, copies: bool = True, depth: int = 0
     ) -> SymbolicTensor:

@@ -57,9 +57,9 @@ def _maximum(reader: NodeReader) -> Operation:
     return _fold(Kind.OTHER, lambda left, right: Poly.maximum((left, right)))(reader)
 
 
-def _unless_negative(cell: Poly, reason: str = "takes the magnitude of a value that may be negative") -> Poly:
+def _unless_negative(cell: Poly) -> Poly:
     if not cell.is_never_negative():
-        raise NoMatchError(reason, reached=Reached.OPERATOR)
+        raise NoMatchError(CLAMPS, reached=Reached.OPERATOR)
     return cell
 
 
@@ -69,9 +69,7 @@ def _clip(reader: NodeReader) -> Operation:
     high = reader.parameter(2)
     if not ((low is None or low.item() <= 0) and (high is None or high.item() >= np.finfo(np.float32).max)):
         raise NoMatchError(CLAMPS, reached=Reached.OPERATOR)
-    return Operation(
-        Kind.OTHER, reader.inputs[:1], lambda tensor: tensor.map(lambda cell: _unless_negative(cell, CLAMPS))
-    )
+    return Operation(Kind.OTHER, reader.inputs[:1], lambda tensor: tensor.map(_unless_negative))
 
 
 def _square_sum(tensor: SymbolicTensor, axes: Sequence[int]) -> SymbolicTensor:
@@ -129,7 +127,7 @@ def _rms_norm(reader: NodeReader) -> Operation:
 
 DESCRIBERS: dict[str, Callable[[NodeReader], Operation]] = {
     **dict.fromkeys(RMS_NORMS, _rms_norm),
-    "Abs": _unary(_unless_negative),
+    "Abs": _unary(Poly.magnitude),
     "Add": _fold(Kind.SUM, operator.add),
     "Clip": _clip,
     "Div": lambda reader: Operation(Kind.PRODUCT, reader.inputs, _quotient),
@@ -141,7 +139,7 @@ DESCRIBERS: dict[str, Callable[[NodeReader], Operation]] = {
     "Neg": _unary(operator.neg, Kind.SUM),
     "Pow": _pow,
     "Reciprocal": _unary(lambda cell: cell.power(-1)),
-    "ReduceL1": _reduction(Kind.OTHER, lambda t, axes: t.map(_unless_negative).reduce(axes)),
+    "ReduceL1": _reduction(Kind.OTHER, lambda t, axes: t.map(Poly.magnitude).reduce(axes)),
     "ReduceL2": _reduction(Kind.OTHER, lambda t, axes: _square_sum(t, axes).map(lambda cell: cell.power(0.5))),
     "ReduceLogSum": _reduction(Kind.OTHER, lambda t, axes: t.reduce(axes).map(Poly.log)),
     "ReduceLogSumExp": _reduction(Kind.OTHER, _log_sum_exp),
