@@ -176,7 +176,9 @@ def test_an_input_with_a_default_is_a_constant_in_the_atc_copy_and_the_test_data
 
     assert ascend("prepare", path, tmp_path / "atc.onnx").status == 0
     assert [value.name for value in load(tmp_path / "atc.onnx").graph.inputs] == ["x", "shares"]
-    result = ascend("compile", path, tmp_path / "out", "--json", "--dry-run", "--test-data", tmp_path / "data")
+    result = ascend(
+        "compile", runnable(path), tmp_path / "out", "--json", "--dry-run", "--test-data", tmp_path / "data"
+    )
     data = result.json()["test_data"]
     x, shares, y = (np.fromfile(file, np.float32).reshape(4, -1) for file in data["inputs"] + data["expected"])
     assert (

@@ -175,7 +175,9 @@ def test_every_field_survives(tmp_path, external):
 def test_external_tensors_in_a_function_come_along(tmp_path, command):
     feeds = {"x": np.ones((1, 300), np.float32), "go": np.array(True)}
     expected = 2 + sum(numpy_helper.to_array(weight("", seed)) for seed in range(3))
-    save_with_every_tensor_external(runnable_model(), tmp_path / "in.onnx")
+    model = runnable_model()
+    model.ir_version = 10  # the newest that the oldest supported onnxruntime reads
+    save_with_every_tensor_external(model, tmp_path / "in.onnx")
     getattr(mhc_onnx, command)(tmp_path / "in.onnx", tmp_path / "out.onnx")
     (tmp_path / "weights").unlink()
     np.testing.assert_allclose(mhc_onnx.Session(tmp_path / "out.onnx").run(None, feeds)[0][0], expected, atol=1e-6)
