@@ -219,7 +219,7 @@ def check_layouts(seeds, tmp_path, monkeypatch):
 
 
 def test_some_layouts(tmp_path, monkeypatch):
-    check_layouts(range(3), tmp_path, monkeypatch)
+    check_layouts(range(8), tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
@@ -253,4 +253,4 @@ def test_a_writer_that_is_overtaken_at_any_rename_mixes_no_files(tmp_path, occur
 
 @pytest.mark.slow
 def test_many_layouts(tmp_path, monkeypatch):
-    check_layouts(range(3, 45), tmp_path, monkeypatch)
+    check_layouts(range(8, 45), tmp_path, monkeypatch)
