@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from mhc_graph_ops.io.stages import Stages, is_staged, read_stages
 from mhc_graph_ops.io.tensor_files import save_arrays
 from mhc_graph_ops.passes.splitting import join_stages
 from mhc_graph_ops.progress import progress
-from mhc_graph_ops.runtime.inputs import InputShapes, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.inputs import InputShapes, input_files, input_sources, make_inputs, read_inputs
 from mhc_graph_ops.runtime.runner import Runner, rank_of
 from mhc_graph_ops.runtime.session import Session
 from mhc_graph_ops.runtime.signature import signature_model
@@ -66,7 +65,7 @@ def run(
     every cache included, and alone saves them.
     """
     whole, runnable = _read(model)
-    files = _as_files(inputs)
+    files = input_sources(inputs)
     given = inputs if isinstance(inputs, Mapping) else read_inputs(whole, files)
     names = [value.name or "" for value in whole.graph.outputs]
     keep = [*model_files(model, whole), *input_files(files)]
@@ -107,12 +106,6 @@ def _read(model: ModelSource | Runner) -> tuple[ir.Model, ir.Model | Stages | Ru
         return join_stages(stages), stages
     whole = load(model)
     return whole, whole
-
-
-def _as_files(inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike) -> list[str]:
-    if isinstance(inputs, Mapping):
-        return []
-    return [os.fspath(file) for file in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
 
 
 def _summarise(name: str, array: object) -> ArraySummary:

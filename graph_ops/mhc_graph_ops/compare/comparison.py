@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,7 +19,15 @@ from mhc_graph_ops.compare.step import Run, compare_runs
 from mhc_graph_ops.compare.subjects import Subject, run_by_name
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.io import ModelSource, PathLike, model_files
-from mhc_graph_ops.runtime.inputs import Inputs, InputShapes, continuations, input_files, make_inputs, read_inputs
+from mhc_graph_ops.runtime.inputs import (
+    Inputs,
+    InputShapes,
+    continuations,
+    input_files,
+    input_sources,
+    make_inputs,
+    read_inputs,
+)
 from mhc_graph_ops.runtime.runner import Runner
 
 __all__ = ["compare"]
@@ -48,8 +55,7 @@ def compare(
     if (b is None) == (against is None):
         raise MhcError("Give either a second model or the saved outputs to compare against, and not both.")
     bounds = Bounds.given(atol, rtol)
-    sources = [] if isinstance(inputs, Mapping) else [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    files = [os.fspath(source) for source in sources]
+    files = input_sources(inputs)
     if plot is not None:
         check_can_plot(plot, input_files(files))
     pairing = _pair(Subject(a, threads), None if b is None else Subject(b, threads))

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from mhc_graph_ops.errors import MhcError
+from mhc_graph_ops.io import PathLike
 from mhc_graph_ops.io.tensor_files import read_named, read_npy
 from mhc_graph_ops.runtime.inputs.roles import required_inputs
 
-__all__ = ["input_files", "read_inputs"]
+__all__ = ["input_files", "input_sources", "read_inputs"]
+
+
+def input_sources(inputs: Mapping[str, np.ndarray] | Sequence[PathLike] | PathLike) -> list[str]:
+    """A command's `inputs` as the sources that `read_inputs` takes. Arrays by name have none."""
+    if isinstance(inputs, Mapping):
+        return []
+    return [os.fspath(file) for file in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
 
 
 def _split(source: str) -> tuple[str | None, Path]:
