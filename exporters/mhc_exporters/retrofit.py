@@ -1,8 +1,6 @@
 """mHC added to a pretrained transformers model. Importing this lets transformers' Auto classes load such a model."""
 
 import copy
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,93 +49,47 @@ class _Model(transformers.PreTrainedModel):
         self.post_init()
 
     def add_sites(self) -> None:
-        layers = self._layers()
+        layers: list[Any] = list(self.get_submodule("model.layers").children())
         hidden_size = self.config.hidden_size
-        for layer in layers:
+        for index, layer in enumerate(layers):
             device = next(layer.input_layernorm.parameters()).device
             options = {"hc_mult": self.config.hc_mult, "device": device, "dtype": torch.float32}
             layer.__class__ = self.layer_class
-            layer.is_first = layer is layers[0]
+            layer.is_first = index == 0
             layer.attn_hc = MhcSite(hidden_size, **options)
+            layer.attn_hc.reset_to_residual(2 * index)
             layer.mlp_hc = MhcSite(hidden_size, **options)
+            layer.mlp_hc.reset_to_residual(2 * index + 1)
             layer.hc_head = GatedCollapse(hidden_size, **options) if layer is layers[-1] else nn.Identity()
-        for _, reset in self._resets():
-            reset()
         self._no_split_modules = {self.layer_class.__name__}
 
-    def initialize_weights(self) -> None:
-        """transformers calls this for the weights that a checkpoint lacks, and would leave ours as raw memory."""
-        super().initialize_weights()
-        for module, reset in self._resets():
-            weights = module.named_parameters()
-            loaded = {
-                name: weight.detach().clone() for name, weight in weights if hasattr(weight, "_is_hf_initialized")
-            }
-            reset()
-            module.load_state_dict(loaded, strict=False)
 
-    def _layers(self) -> list[Any]:
-        return list(self.get_submodule("model.layers").children())
-
-    def _resets(self) -> Iterator[tuple[nn.Module, Callable[[], None]]]:
-        layers = self._layers()
-        for index, site in enumerate(site for layer in layers for site in (layer.attn_hc, layer.mlp_hc)):
-            yield site, functools.partial(site.reset_to_residual, index)
-        yield layers[-1].hc_head, layers[-1].hc_head.reset_parameters
+def _define_class(name: str, *bases: type, **attributes: object) -> Any:
+    """pickle finds a class by its name in its module."""
+    globals()[name] = type(name, bases, {"__module__": __name__, **attributes})
+    return globals()[name]
 
 
-# Each has a model_type of its own, so that transformers without this module refuses it, rather than drop its mHC.
-class LlamaWithMhcConfig(transformers.LlamaConfig):
-    model_type = "llama_with_mhc"
-    hc_mult: int = HC_MULT
+def _define_family(plain_model: Any, plain_layer: type) -> Any:
+    """From Llama's classes, makes LlamaWithMhcConfig, LlamaWithMhcLayer and LlamaWithMhcForCausalLM. Gives the last."""
+    prefix = plain_model.__name__.replace("ForCausalLM", "WithMhc")
+    # With a model_type of its own, transformers without this module refuses the model, rather than drop its mHC.
+    model_type = f"{plain_model.config_class.model_type}_with_mhc"
+    fields = {"__annotations__": {"hc_mult": int}, "hc_mult": HC_MULT}
+    config = _define_class(f"{prefix}Config", plain_model.config_class, model_type=model_type, **fields)
+    layer = _define_class(f"{prefix}Layer", _Layer, plain_layer)
+    model = _define_class(f"{prefix}ForCausalLM", _Model, plain_model, config_class=config, layer_class=layer)
+    transformers.AutoConfig.register(model_type, config)
+    transformers.AutoModelForCausalLM.register(config, model)
+    return model
 
 
-class LlamaWithMhcLayer(_Layer, modeling_llama.LlamaDecoderLayer):
-    pass
-
-
-class LlamaWithMhcForCausalLM(_Model, transformers.LlamaForCausalLM):
-    config_class = LlamaWithMhcConfig
-    layer_class = LlamaWithMhcLayer
-
-
-class Qwen2WithMhcConfig(transformers.Qwen2Config):
-    model_type = "qwen2_with_mhc"
-    hc_mult: int = HC_MULT
-
-
-class Qwen2WithMhcLayer(_Layer, modeling_qwen2.Qwen2DecoderLayer):
-    pass
-
-
-class Qwen2WithMhcForCausalLM(_Model, transformers.Qwen2ForCausalLM):
-    config_class = Qwen2WithMhcConfig
-    layer_class = Qwen2WithMhcLayer
-
-
-class Qwen3WithMhcConfig(transformers.Qwen3Config):
-    model_type = "qwen3_with_mhc"
-    hc_mult: int = HC_MULT
-
-
-class Qwen3WithMhcLayer(_Layer, modeling_qwen3.Qwen3DecoderLayer):
-    pass
-
-
-class Qwen3WithMhcForCausalLM(_Model, transformers.Qwen3ForCausalLM):
-    config_class = Qwen3WithMhcConfig
-    layer_class = Qwen3WithMhcLayer
-
-
-_WITH_MHC: dict[type, Any] = {
-    transformers.LlamaForCausalLM: LlamaWithMhcForCausalLM,
-    transformers.Qwen2ForCausalLM: Qwen2WithMhcForCausalLM,
-    transformers.Qwen3ForCausalLM: Qwen3WithMhcForCausalLM,
+_PLAIN_LAYERS: dict[type, type] = {
+    transformers.LlamaForCausalLM: modeling_llama.LlamaDecoderLayer,
+    transformers.Qwen2ForCausalLM: modeling_qwen2.Qwen2DecoderLayer,
+    transformers.Qwen3ForCausalLM: modeling_qwen3.Qwen3DecoderLayer,
 }
-
-for _model_class in _WITH_MHC.values():
-    transformers.AutoConfig.register(_model_class.config_class.model_type, _model_class.config_class)
-    transformers.AutoModelForCausalLM.register(_model_class.config_class, _model_class)
+_WITH_MHC = {model: _define_family(model, layer) for model, layer in _PLAIN_LAYERS.items()}
 
 
 def add_mhc(model: Any, *, hc_mult: int = HC_MULT) -> transformers.PreTrainedModel:
@@ -169,11 +121,10 @@ def _require_known(model: Any) -> Any:
             f"add_mhc: the model is a {type(model).__name__}, and must be one of {known}. "
             "For another model, put an mhc_onnx.torch.MhcSite around each sublayer."
         )
-    model_class = _WITH_MHC[type(model)]
     for layer in model.model.layers:
-        if "forward" in vars(layer) or type(layer) is not model_class.layer_class.__bases__[1]:
+        if "forward" in vars(layer) or type(layer) is not _PLAIN_LAYERS[type(model)]:
             raise MhcError(
                 "add_mhc: the code of the model's layers has been replaced, as a device_map does. "
                 "Load it on one device, and add mHC before any other change."
             )
-    return model_class
+    return _WITH_MHC[type(model)]

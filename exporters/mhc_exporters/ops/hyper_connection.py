@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_exporters.ops.first_values import ModuleWithFirstValues
 from mhc_exporters.ops.functional import HC_EPS, HC_MULT, NORM_EPS, NUM_ITERS, mhc_post, mhc_pre_sinkhorn
-from mhc_exporters.ops.streams import INITIAL_ALPHA, Device, bias_for_reading, check_sizes
+from mhc_exporters.ops.streams import FLOAT32_ON_CPU, INITIAL_ALPHA, Device, bias_for_reading, check_sizes
 
 __all__ = ["HyperConnection", "MhcSite"]
 
 _INITIAL_DIAGONAL_LOGIT = 4.0
 
 
-class _SiteWeights(nn.Module):
+class _SiteWeights(ModuleWithFirstValues):
+    _residual_index: int | None = None
+
     def __init__(
         self,
         hidden_size: int,
@@ -41,31 +44,32 @@ class _SiteWeights(nn.Module):
         self.bias = nn.Parameter(torch.empty(rows, device=device, dtype=dtype))
         self.reset_parameters()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Close to a plain residual connection: it reads the mean, writes to each stream, and hardly mixes them."""
-        self.phi.normal_(std=self.phi.shape[1] ** -0.5)
-        self._reset_gates(torch.full((self.hc_mult,), 1 / self.hc_mult).logit(eps=0.01))
-
-    @torch.no_grad()
     def reset_to_residual(self, index: int) -> None:
         """`x + sublayer(x)` to within hc_eps, on streams that are copies of x, so a trained model keeps its function.
 
         `index` counts the model's sites from 0. Each reads most from another stream, so the streams get different
         gradients. If all read the mean, the streams would stay copies for ever.
-        """
-        shares = torch.full((self.hc_mult,), 0.5 / self.hc_mult)
-        shares[index % self.hc_mult] += 0.5
-        self.phi.zero_()
-        self._reset_gates(bias_for_reading(shares, self.hc_eps))
 
-    def _reset_gates(self, read_bias: Tensor) -> None:
+        These are the site's first values from now on, so `reset_parameters` and `from_pretrained` give them too.
+        """
+        self._residual_index = index
+        self.reset_parameters()
+
+    def _first_values(self) -> dict[str, Tensor]:
+        """By default, close to a residual connection: it reads the mean, writes to each stream, and hardly mixes."""
         n = self.hc_mult
-        self.alpha.fill_(INITIAL_ALPHA)
-        read, write, mix = self.bias.split([n, n, n * n])
-        read.copy_(read_bias)
-        write.zero_()
-        mix.copy_(_INITIAL_DIAGONAL_LOGIT * torch.eye(n).flatten())
+        phi = torch.zeros(self.phi.shape, device=self.phi.device, dtype=self.phi.dtype)
+        if self._residual_index is None:
+            phi.normal_(std=phi.shape[1] ** -0.5)
+            read = torch.full((n,), 1 / n, **FLOAT32_ON_CPU).logit(eps=0.01)
+        else:
+            shares = torch.full((n,), 0.5 / n, **FLOAT32_ON_CPU)
+            shares[self._residual_index % n] += 0.5
+            read = bias_for_reading(shares, self.hc_eps)
+        write = torch.zeros(n, **FLOAT32_ON_CPU)
+        mix = _INITIAL_DIAGONAL_LOGIT * torch.eye(n, **FLOAT32_ON_CPU).flatten()
+        alpha = torch.full((3,), INITIAL_ALPHA, **FLOAT32_ON_CPU)
+        return {"phi": phi, "alpha": alpha, "bias": torch.cat([read, write, mix])}
 
     def _around(self, x: Tensor, sublayer: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         h_in, h_post, h_res = mhc_pre_sinkhorn(

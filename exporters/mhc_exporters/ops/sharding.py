@@ -9,13 +9,22 @@ from torch import Tensor
 
 from mhc_graph_ops.ops import schema
 
-__all__ = ["are_distributed", "run_on_shards"]
+__all__ = ["are_distributed", "placed_like", "run_on_shards"]
 
 
 def are_distributed(inputs: Sequence[Tensor]) -> bool:
     # Importing that package takes a second, and no DTensor exists before someone has.
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and all(isinstance(tensor, package.DTensor) for tensor in inputs)
+
+
+def placed_like(value: Tensor, weight: Any) -> Tensor:
+    """`value` in a form that can be copied into `weight`. If that is a DTensor, all ranks get the first rank's."""
+    if not are_distributed([weight]):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, weight.device_mesh, weight.placements)
 
 
 def run_on_shards(

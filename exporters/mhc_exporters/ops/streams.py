@@ -1,14 +1,18 @@
 """From one residual stream to N at the start of a model, and back to one at its end."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from mhc_exporters.ops import formulas
+from mhc_exporters.ops.first_values import ModuleWithFirstValues
 from mhc_exporters.ops.functional import HC_EPS, HC_MULT, NORM_EPS
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
 __all__ = [
+    "FLOAT32_ON_CPU",
     "INITIAL_ALPHA",
     "Device",
     "GatedCollapse",
@@ -19,6 +23,9 @@ __all__ = [
 ]
 
 INITIAL_ALPHA = 0.01
+
+# Where first values are computed. While transformers builds a model, torch's defaults may be meta and bfloat16.
+FLOAT32_ON_CPU: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
 
 Device = torch.device | str | int | None
 
@@ -34,7 +41,7 @@ def collapse_streams(x: Tensor) -> Tensor:
     return x.mean(-2)
 
 
-class GatedCollapse(nn.Module):
+class GatedCollapse(ModuleWithFirstValues):
     """[...,N,D] to [...,D] through a learned gate like h_pre, as DeepSeek-V4 ends. A new module takes the mean."""
 
     def __init__(
@@ -56,11 +63,13 @@ class GatedCollapse(nn.Module):
         self.bias = nn.Parameter(torch.empty(hc_mult, device=device, dtype=dtype))
         self.reset_parameters()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        self.phi.zero_()
-        self.alpha.fill_(INITIAL_ALPHA)
-        self.bias.copy_(bias_for_reading(torch.full(self.bias.shape, 1 / len(self.bias)), self.hc_eps))
+    def _first_values(self) -> dict[str, Tensor]:
+        shares = torch.full(self.bias.shape, 1 / len(self.bias), **FLOAT32_ON_CPU)
+        return {
+            "phi": torch.zeros(self.phi.shape, **FLOAT32_ON_CPU),
+            "alpha": torch.full((1,), INITIAL_ALPHA, **FLOAT32_ON_CPU),
+            "bias": bias_for_reading(shares, self.hc_eps),
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
