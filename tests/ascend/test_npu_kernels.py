@@ -1,5 +1,6 @@
 """Which kernel our PyTorch functions choose on an NPU. CPU tensors stand in for NPU ones, and stand-ins for kernels."""
 
+import contextlib
 import sys
 import types
 
@@ -11,7 +12,7 @@ from mhc_exporters.ops import cpu_kernels, npu_kernels
 from mhc_onnx.torch import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from support import stand_in_vendor
 from support.operators import OPERATORS, case_id, expected_outputs, random_inputs
-from support.torch_cases import random_block
+from support.torch_cases import as_list, random_tensors
 
 PRE_SINKHORN, PREMIX, PRE, POST = OPERATORS
 FUNCTIONS = dict(zip(OPERATORS, (mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix, mhc_pre, mhc_post), strict=True))
@@ -20,7 +21,7 @@ A2, ASCEND_950 = "Ascend910B3", "Ascend950PR_9579"
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """Gives a function that makes the CPU pass for that chip."""
+    """Gives a function that makes the CPU pass for that chip, with that revision of the vendor's package."""
 
     def forget():
         npu_kernels._family.cache_clear()
@@ -28,13 +29,15 @@ def pretend(monkeypatch):
         npu_kernels._takes_any_width.cache_clear()
         stand_in_vendor.calls.clear()
 
-    def pretend(chip):
+    def pretend(chip, revision="middle"):
+        package.close()
+        package.enter_context(stand_in_vendor.installed(revision))
         monkeypatch.setattr(npu_kernels, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(cpu_kernels, "STREAM_TYPES", ())
         monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: chip, raising=False)
         forget()
 
-    with stand_in_vendor.installed():
+    with contextlib.ExitStack() as package:
         yield pretend
     forget()
 
@@ -107,15 +110,15 @@ def test_outside_the_limits_our_formulas_serve(pretend, chip, operator, shape, o
 
 
 @pytest.mark.parametrize(("operator", "shape"), [(PRE_SINKHORN, (1, 4, 5120)), (POST, (2, 2, 128))], ids=case_id)
-def test_the_950_takes_what_its_newest_kernels_take(pretend, operator, shape):
-    pretend(ASCEND_950)
+@pytest.mark.parametrize("revision", ["middle", "last"])
+def test_the_950_takes_what_its_newest_kernels_take(pretend, operator, shape, revision):
+    pretend(ASCEND_950, revision)
     call(operator, shape)
     assert len(stand_in_vendor.calls) == 1
 
 
-def test_an_early_950_package_is_named_as_the_reason_for_running_unfused(pretend, monkeypatch):
-    pretend(ASCEND_950)
-    monkeypatch.setattr(npu_kernels, "_has_hf32_switch", lambda: False)
+def test_an_early_950_package_is_named_as_the_reason_for_running_unfused(pretend):
+    pretend(ASCEND_950, "first")
     with pytest.warns(UserWarning, match="unfused at a hidden size of 5120"):
         call(PRE_SINKHORN, (1, 4, 5120))
     assert stand_in_vendor.calls == []
@@ -145,16 +148,64 @@ def test_without_the_vendors_package_it_warns_once_and_goes_on(pretend, monkeypa
     assert len(warned) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("training", [False, True])
-def test_a_compiled_graph_calls_the_kernels_unless_it_needs_gradients(pretend, training):
-    block = random_block(128).half()
-    x = torch.randn(3, 4, 128).half()
-    expected = block(x)
+def test_function_transforms_use_our_formulas(pretend):
     pretend(A2)
+    x, *others = random_tensors(POST, (2, 4, 128), torch.half)
+    gradient = torch.func.grad(lambda x: mhc_post(x, *others).float().sum())(x)
+    torch.testing.assert_close(gradient, others[0].sum(-1, keepdim=True).expand(x.shape).half())
+    assert stand_in_vendor.calls == []
+
+
+def check_compiled(operator, shape, training, **options):
+    """Compares results and gradients with float64's, and gives the names of the kernels that ran."""
+
+    def outcome(function, tensors):
+        inputs = [tensor.requires_grad_(training) for tensor in tensors]
+        results = as_list(function(*inputs, **attributes))
+        loss = sum(result.double().sin().sum() for result in results)
+        return [*results, *(torch.autograd.grad(loss, inputs) if training else ())]
+
+    attributes = {"hc_eps": 0.05, "norm_eps": 0.5} if operator.defaults else {}
+    tensors = random_tensors(operator, shape, torch.half)
+    expected = outcome(FUNCTIONS[operator], [tensor.double() for tensor in tensors])
     torch.compiler.reset()
-    with torch.set_grad_enabled(training):
-        y = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
-    assert [name for name, _, _ in stand_in_vendor.calls] == ([] if training else ["mhc_pre_sinkhorn", "mhc_post"])
-    assert y.requires_grad == training
-    torch.testing.assert_close(y, expected, rtol=0, atol=2**-7)
+    compiled = torch.compile(FUNCTIONS[operator], fullgraph=True, backend="aot_eager", **options)
+    for got, want in zip(outcome(compiled, tensors), expected, strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=4e-3 * want.abs().max().item())
+    return [name.removeprefix("mhc_") for name, _, _ in stand_in_vendor.calls]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("operator", "training", "revision", "kernels"),
+    [
+        (PRE_SINKHORN, False, "first", ["pre_sinkhorn"]),
+        (PRE_SINKHORN, True, "first", ["pre_sinkhorn", "pre_sinkhorn_backward"]),
+        (PRE_SINKHORN, True, "last", ["pre_sinkhorn", "pre_sinkhorn_backward"]),
+        (PREMIX, False, "last", ["pre_sinkhorn"]),
+        (PREMIX, True, "middle", ["pre_sinkhorn", "pre_sinkhorn_backward"]),
+        (PREMIX, False, "first", []),
+        (PRE, False, "first", ["pre_sinkhorn"]),
+        (PRE, True, "last", []),
+        (POST, False, "first", ["post"]),
+        (POST, True, "first", ["post", "post_backward"]),
+    ],
+    ids=case_id,
+)
+def test_a_compiled_graph_calls_the_kernels(pretend, operator, training, revision, kernels):
+    pretend(A2, revision)
+    assert check_compiled(operator, (2, 3, 4, 128), training) == kernels
+
+
+@pytest.mark.slow
+def test_compiled_training_follows_the_hf32_setting_with_dynamic_shapes(pretend, monkeypatch):
+    pretend(A2)
+    monkeypatch.setattr(torch.cpu, "aclnn", types.SimpleNamespace(allow_hf32=False), raising=False)
+    check_compiled(PRE_SINKHORN, (5, 4, 128), True, dynamic=True)
+    assert [options["enable_hf32"] for _, _, options in stand_in_vendor.calls] == [False, False]
+
+
+@pytest.mark.slow
+def test_compiled_training_uses_our_formulas_without_a_backward_kernel(pretend):
+    pretend(ASCEND_950)
+    assert check_compiled(POST, (3, 2, 128), True) == []

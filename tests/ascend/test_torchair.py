@@ -31,12 +31,23 @@ def producer(graph, value):
     return node
 
 
-def origin(graph, value):
+def source(graph, value):
     """Follows first inputs back through the nodes that only change a shape."""
     node = producer(graph, value)
     if node["type"] in ("Reshape", "Identity", "Squeeze", "Unsqueeze", "TensorMove"):
-        return origin(graph, next(iter(node["inputs"].values())))
-    return node["type"], int(value.rpartition(":")[2])
+        return source(graph, next(iter(node["inputs"].values())))
+    return value
+
+
+def origin(graph, value):
+    value = source(graph, value)
+    return producer(graph, value)["type"], int(value.rpartition(":")[2])
+
+
+def feeds(graph, node):
+    """For each input, in order: its name and shape, and which result's gradient it is, counted from 1."""
+    sources = {name: producer(graph, source(graph, value)) for name, value in node["inputs"].items()}
+    return [(name, data["shape"], data["name"].partition("tangents_")[2]) for name, data in sources.items()]
 
 
 @pytest.mark.parametrize("case", ["fixed", "dynamic"])
@@ -67,3 +78,51 @@ def test_pre_is_told_the_number_of_streams_when_shapes_are_dynamic(graphs):
     graph = graphs["dynamic"]
     reshape = producer(graph, mhc_nodes(graph)[0]["inputs"]["x"])
     assert producer(graph, reshape["inputs"]["shape"])["integers"] == [1, -1, 4, 128]
+
+
+@pytest.mark.parametrize("case", ["train pre_sinkhorn", "train premix"])
+def test_training_a_pre_gives_the_vendors_backward_operator(graphs, case):
+    forward, backward = graphs[case]
+    (pre,) = mhc_nodes(forward)
+    assert (pre["type"], pre["attributes"]["need_backward"]) == ("MhcPreSinkhorn", True)
+    (node,) = mhc_nodes(backward)
+    expected = [  # in the order of the vendor's own converter
+        ("grad_hin", [2, 3, 128], "1"),
+        ("grad_h_post", [2, 3, 4], "2"),
+        ("grad_h_res", [2, 3, 16], "3"),
+        ("x", [1, 6, 4, 128], ""),
+        ("phi", [24, 512], ""),
+        ("alpha", [3], ""),
+        ("bias", [24], ""),
+        ("h_pre", [1, 6, 4], ""),
+        ("hc_before_norm", [1, 6, 24], ""),
+        ("inv_rms", [1, 6, 1], ""),
+        ("sum_out", [40, 1, 6, 4], ""),
+        ("norm_out", [40, 1, 6, 4, 4], ""),
+    ]
+    if case == "train premix":
+        expected += [("pre_mix", [1, 6, 4], ""), ("grad_pre", [2, 3, 4], "4")]
+    assert feeds(backward, node) == expected
+    assert (node["type"], node["attributes"]) == ("MhcPreSinkhornBackward", {"hc_eps": 2**-10})
+    assert node["outputs"] == len(pre["inputs"])
+
+
+def test_training_a_post_gives_the_vendors_backward_operator(graphs):
+    forward, backward = graphs["train post"]
+    assert [node["type"] for node in mhc_nodes(forward + backward)] == ["MhcPost", "MhcPostBackward"]
+    assert feeds(backward, mhc_nodes(backward)[0]) == [
+        ("grad_y", [2, 3, 4, 128], "1"),
+        ("x", [1, 6, 4, 128], ""),
+        ("h_res", [1, 6, 4, 4], ""),
+        ("h_out", [1, 6, 128], ""),
+        ("h_post", [1, 6, 4], ""),
+    ]
+
+
+@pytest.mark.parametrize(("case", "more_inputs", "need_backward"), [("premix", ["premix"], False), ("pre", [], True)])
+def test_the_other_pre_operators_become_the_vendors_one(graphs, case, more_inputs, need_backward):
+    (graph,) = graphs[case]
+    (pre,) = mhc_nodes(graph)
+    assert (pre["type"], list(pre["inputs"])) == ("MhcPreSinkhorn", ["x", "phi", "alpha", "bias", *more_inputs])
+    assert pre["attributes"]["need_backward"] == need_backward
+    assert "Sigmoid" not in {node["type"] for node in graph}

@@ -7,6 +7,10 @@ import types
 import torch
 
 PRE = "Tensor x, Tensor phi, Tensor alpha, Tensor bias"
+PRE_BACKWARD = (
+    f"Tensor gradHin, Tensor gradHPost, Tensor gradHRes, {PRE}, "
+    "Tensor hPre, Tensor hcBeforeNorm, Tensor invRms, Tensor sumOut, Tensor normOut"
+)
 HC_PRE = "Tensor x, Tensor hc_fn, Tensor hc_scale, Tensor hc_base"
 HC_OPTIONS = "int hc_mult=4, int hc_sinkhorn_iters=20, float norm_eps=1e-6, float hc_eps=1e-6"
 
@@ -71,7 +75,46 @@ def hc_pre_sinkhorn(mixes, rsqrt, alpha, bias, x, hc_mult=4, num_iters=20, hc_ep
 def pre_sinkhorn(x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, pre_mix=None, enable_hf32=True):
     calls.append(("mhc_pre_sinkhorn", (x,), {"out_flag": out_flag, "enable_hf32": enable_hf32}))
     h_in, h_post, h_res, h_pre = hc_pre(x, phi, alpha, bias, pre_mix, hc_mult, num_iters, norm_eps, hc_eps)
-    return h_in, h_post, h_res.flatten(-2), h_pre, *(phi.new_empty(0) for _ in range(4))
+    kept = [phi.new_empty(0) for _ in range(4)]
+    if out_flag:  # of Sinkhorn's steps, only the shapes are right
+        sums, matrices = (tensor.new_zeros(2 * num_iters, *tensor.shape) for tensor in (h_pre, h_res))
+        kept = [x.float().flatten(-2) @ phi.T, inv_rms(x, norm_eps), sums, matrices]
+    return h_in, h_post, h_res.flatten(-2), h_pre, *kept
+
+
+def pre_sinkhorn_backward(*tensors, pre_mix=None, grad_pre=None, hc_eps=1e-6, enable_hf32=True):
+    """Like the vendor's, it is not told norm_eps or num_iters, so it depends on what the forward pass kept."""
+    calls.append(("mhc_pre_sinkhorn_backward", tensors, {"enable_hf32": enable_hf32}))
+    grad_h_in, grad_h_post, grad_h_res, x, phi, alpha, bias, h_pre, mixes, rsqrt, sums, matrices = tensors
+    assert all(tensor.is_contiguous() for tensor in tensors)
+    assert (pre_mix is None) == (grad_pre is None)
+    assert matrices.shape == (*sums.shape, x.shape[-2]) == (len(sums), *h_pre.shape, x.shape[-2])
+
+    def gates(mixes, rsqrt, alpha, bias):
+        _, h_post, logits, h_pre = split(mixes, rsqrt, alpha, bias, x, hc_eps)
+        return h_pre, h_post, sinkhorn(logits, hc_eps, len(sums) // 2).flatten(-2)
+
+    grad_read = torch.einsum("...d,...nd->...n", grad_h_in.float(), x.float())
+    pull_back = torch.func.vjp(gates, mixes, rsqrt, alpha, bias)[1]
+    grad_h_pre = grad_read if pre_mix is None else grad_pre
+    grad_mixes, grad_rsqrt, grad_alpha, grad_bias = pull_back((grad_h_pre, grad_h_post, grad_h_res))
+    flat = x.float().flatten(-2)
+    grad_flat = grad_mixes @ phi - grad_rsqrt * rsqrt**3 * flat / flat.shape[-1]
+    grad_x = grad_flat.view(x.shape) + (h_pre if pre_mix is None else pre_mix)[..., None] * grad_h_in[..., None, :]
+    grad_phi = torch.einsum("bsm,bsk->mk", grad_mixes, flat)
+    return grad_x.to(x.dtype), grad_phi, grad_alpha, grad_bias, phi.new_empty(0) if pre_mix is None else grad_read
+
+
+def post_backward(grad_y, x, h_res, h_out, h_post):
+    calls.append(("mhc_post_backward", (grad_y, x, h_res, h_out, h_post), {}))
+    assert all(tensor.is_contiguous() for tensor in calls[-1][1])
+    wide = grad_y.float()
+    return (
+        torch.einsum("bsji,bsid->bsjd", h_res, wide).to(x.dtype),
+        torch.einsum("bsjd,bsid->bsji", x.float(), wide),
+        torch.einsum("bsi,bsid->bsd", h_post, wide).to(x.dtype),
+        torch.einsum("bsd,bsid->bsi", h_out.float(), wide),
+    )
 
 
 TORCH_NPU = {
@@ -86,6 +129,13 @@ OPERATORS = {
         f"mhc_pre_sinkhorn({PRE}, int hcMult, int numIters, float hcEps, float normEps, bool outFlag, *, "
         f"Tensor? pre_mix=None, bool enable_hf32=True) -> {tensors(8)}": pre_sinkhorn,
         "mhc_post(Tensor x, Tensor? hRes, Tensor hOut, Tensor hPost) -> Tensor": post,
+        f"mhc_pre_sinkhorn_backward({PRE_BACKWARD}, float hcEps) -> {tensors(4)}": (
+            lambda *arguments: pre_sinkhorn_backward(*arguments[:-1], hc_eps=arguments[-1])[:4]
+        ),
+        f"mhc_pre_sinkhorn_backward_v2({PRE_BACKWARD}, *, Tensor? pre_mix=None, Tensor? grad_pre=None, "
+        f"float hc_eps=1e-6, bool enable_hf32=True) -> {tensors(5)}": pre_sinkhorn_backward,
+        "mhc_post_backward(Tensor gradOutput, Tensor x, Tensor? hRes, Tensor hOut, Tensor hPost) -> "
+        f"{tensors(4)}": post_backward,
     },
     "custom": {
         f"npu_hc_pre({HC_PRE}, *, {HC_OPTIONS}) -> {tensors(3)}": lambda *inputs, **options: hc_pre(*inputs, **options)[
@@ -121,15 +171,24 @@ def mhc_post(x, h_res, h_out, h_post):
     return post(x, h_res, h_out, h_post)
 
 
+def in_revision(signature, revision):
+    """The package at first had no premix. It then gained `enable_hf32` with it, and last dropped that argument."""
+    options = ", *, Tensor? pre_mix=None, bool enable_hf32=True"
+    if revision == "first":
+        return None if "_backward_v2(" in signature else signature.replace(options, "")
+    return signature.replace(options, ", Tensor? pre_mix=None") if revision == "last" else signature
+
+
 @contextlib.contextmanager
-def installed():
+def installed(revision="middle"):
     """Registers the operators, and makes this module cann_ops_transformer.ops."""
     modules = {"cann_ops_transformer": types.ModuleType("stand-in"), "cann_ops_transformer.ops": sys.modules[__name__]}
     with contextlib.ExitStack() as undo:
         for namespace, operators in OPERATORS.items():
             library = undo.enter_context(torch.library._scoped_library(namespace, "FRAGMENT"))
             for signature, kernel in operators.items():
-                library.impl(library.define(signature), kernel or post, "CompositeExplicitAutograd")
+                if declared := in_revision(signature, revision):
+                    library.impl(library.define(declared), kernel or post, "CompositeExplicitAutograd")
         for name, module in modules.items():
             sys.modules[name] = module
             undo.callback(sys.modules.pop, name)
