@@ -12,11 +12,13 @@ from transformers.models.qwen3 import modeling_qwen3
 
 from mhc_exporters.ops.functional import HC_MULT
 from mhc_exporters.ops.hyper_connection import MhcSite
-from mhc_exporters.ops.streams import GatedCollapse, expand_streams
+from mhc_exporters.ops.streams import GatedCollapse, collapse_streams, expand_streams
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 
 __all__ = ["add_mhc"]
+
+_PLAIN_RANK = 3  # of [B,S,D]. Streams are [B,S,N,D]
 
 
 class _Layer(nn.Module):
@@ -25,23 +27,30 @@ class _Layer(nn.Module):
     attn_hc: MhcSite
     mlp_hc: MhcSite
     hc_head: nn.Module
-    is_first: bool
     input_layernorm: Any
     self_attn: Any
     post_attention_layernorm: Any
     mlp: Any
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
-        x = expand_streams(hidden_states, self.attn_hc.hc_mult) if self.is_first else hidden_states
+        x = expand_streams(hidden_states, self.attn_hc.hc_mult) if hidden_states.dim() == _PLAIN_RANK else hidden_states
         x = self.attn_hc(x, lambda h_in: self.self_attn(hidden_states=self.input_layernorm(h_in), **options)[0])
         x = self.mlp_hc(x, lambda h_in: self.mlp(self.post_attention_layernorm(h_in)))
         return self.hc_head(x)
+
+
+class _FinalNorm(nn.Module):
+    """Streams reach it when the last layer is left out, as by an early exit or by pruning. It takes their mean."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return super().forward(hidden_states if hidden_states.dim() == _PLAIN_RANK else collapse_streams(hidden_states))
 
 
 class _Model(transformers.PreTrainedModel):
     # A step of training is too small to change a 16-bit bias of 4.
     _keep_in_fp32_modules_strict = ["attn_hc", "mlp_hc", "hc_head"]  # noqa: RUF012 (transformers' own attribute)
     layer_class: type[_Layer]
+    norm_class: type[_FinalNorm]
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -55,12 +64,12 @@ class _Model(transformers.PreTrainedModel):
             device = next(layer.input_layernorm.parameters()).device
             options = {"hc_mult": self.config.hc_mult, "device": device, "dtype": torch.float32}
             layer.__class__ = self.layer_class
-            layer.is_first = index == 0
             layer.attn_hc = MhcSite(hidden_size, **options)
             layer.attn_hc.reset_to_residual(2 * index)
             layer.mlp_hc = MhcSite(hidden_size, **options)
             layer.mlp_hc.reset_to_residual(2 * index + 1)
             layer.hc_head = GatedCollapse(hidden_size, **options) if layer is layers[-1] else nn.Identity()
+        self.get_submodule("model.norm").__class__ = self.norm_class
         self._no_split_modules = {self.layer_class.__name__}
 
 
@@ -70,26 +79,32 @@ def _define_class(name: str, *bases: type, **attributes: object) -> Any:
     return globals()[name]
 
 
-def _define_family(plain_model: Any, plain_layer: type) -> Any:
-    """From Llama's classes, makes LlamaWithMhcConfig, LlamaWithMhcLayer and LlamaWithMhcForCausalLM. Gives the last."""
+def _define_family(plain_model: Any, plain_layer: type, plain_norm: type) -> Any:
+    """From LlamaForCausalLM, say, makes LlamaWithMhcForCausalLM, and the classes of its config and parts."""
     prefix = plain_model.__name__.replace("ForCausalLM", "WithMhc")
     # With a model_type of its own, transformers without this module refuses the model, rather than drop its mHC.
     model_type = f"{plain_model.config_class.model_type}_with_mhc"
     fields = {"__annotations__": {"hc_mult": int}, "hc_mult": HC_MULT}
     config = _define_class(f"{prefix}Config", plain_model.config_class, model_type=model_type, **fields)
-    layer = _define_class(f"{prefix}Layer", _Layer, plain_layer)
-    model = _define_class(f"{prefix}ForCausalLM", _Model, plain_model, config_class=config, layer_class=layer)
+    model = _define_class(
+        f"{prefix}ForCausalLM",
+        _Model,
+        plain_model,
+        config_class=config,
+        layer_class=_define_class(f"{prefix}Layer", _Layer, plain_layer),
+        norm_class=_define_class(f"{prefix}RMSNorm", _FinalNorm, plain_norm),
+    )
     transformers.AutoConfig.register(model_type, config)
     transformers.AutoModelForCausalLM.register(config, model)
     return model
 
 
-_PLAIN_LAYERS: dict[type, type] = {
-    transformers.LlamaForCausalLM: modeling_llama.LlamaDecoderLayer,
-    transformers.Qwen2ForCausalLM: modeling_qwen2.Qwen2DecoderLayer,
-    transformers.Qwen3ForCausalLM: modeling_qwen3.Qwen3DecoderLayer,
+_PLAIN_PARTS: dict[type, tuple[type, type]] = {
+    transformers.LlamaForCausalLM: (modeling_llama.LlamaDecoderLayer, modeling_llama.LlamaRMSNorm),
+    transformers.Qwen2ForCausalLM: (modeling_qwen2.Qwen2DecoderLayer, modeling_qwen2.Qwen2RMSNorm),
+    transformers.Qwen3ForCausalLM: (modeling_qwen3.Qwen3DecoderLayer, modeling_qwen3.Qwen3RMSNorm),
 }
-_WITH_MHC = {model: _define_family(model, layer) for model, layer in _PLAIN_LAYERS.items()}
+_WITH_MHC = {model: _define_family(model, *parts) for model, parts in _PLAIN_PARTS.items()}
 
 
 def add_mhc(model: Any, *, hc_mult: int = HC_MULT) -> transformers.PreTrainedModel:
@@ -121,8 +136,8 @@ def _require_known(model: Any) -> Any:
             f"add_mhc: the model is a {type(model).__name__}, and must be one of {known}. "
             "For another model, put an mhc_onnx.torch.MhcSite around each sublayer."
         )
-    for layer in model.model.layers:
-        if "forward" in vars(layer) or type(layer) is not _PLAIN_LAYERS[type(model)]:
+    for part in (*model.model.layers, model.model.norm):
+        if "forward" in vars(part) or type(part) not in _PLAIN_PARTS[type(model)]:
             raise MhcError(
                 "add_mhc: the code of the model's layers has been replaced, as a device_map does. "
                 "Load it on one device, and add mHC before any other change."

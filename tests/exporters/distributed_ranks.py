@@ -13,6 +13,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 
 from mhc_graph_ops.ops import schema
+from mhc_onnx.torch import MhcSite
 from support.torch_cases import FUNCTIONS, as_list, random_block, random_tensors
 
 
@@ -72,6 +73,15 @@ def check_training(mesh):
         assert_close([weight.grad for weight in model.parameters()], [weight.grad for weight in alone.parameters()])
 
 
+def check_first_values(mesh):
+    site = MhcSite(8, device="meta")
+    site.reset_to_residual(1)
+    fully_shard(site, mesh=mesh).to_empty(device="cpu").reset_parameters()
+    alone = MhcSite(8)
+    alone.reset_to_residual(1)
+    assert_close(site.parameters(), [weight.double() for weight in alone.parameters()])
+
+
 if __name__ == "__main__":
     timeout = datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", timeout, world_size=2, rank=int(sys.argv[1]))
@@ -79,6 +89,7 @@ if __name__ == "__main__":
     check_dtensors(device_mesh)
     check_the_kernels_run_on_shards(device_mesh)
     check_training(device_mesh)
+    check_first_values(device_mesh)
     distributed.barrier()
     distributed.destroy_process_group()
     print("All agree.")

@@ -1,5 +1,6 @@
 """Adding mHC to a model that was trained without it."""
 
+import pickle
 import re
 import sys
 
@@ -64,6 +65,11 @@ def test_the_gated_collapse_is_deepseeks():
     torch.testing.assert_close(ours(x), head(x))
 
 
+def test_the_gated_collapse_refuses_what_are_not_its_streams():
+    with pytest.raises(MhcError, match=r"x has shape \[2,3,8\]; it must end in \[4,8\]"):
+        GatedCollapse(8)(torch.randn(2, 3, 8))
+
+
 def test_the_modules_take_a_device_and_a_type():
     options = {"device": "meta", "dtype": torch.bfloat16}
     for module in (HyperConnection(nn.Identity(), 8, **options), MhcSite(8, **options), GatedCollapse(8, **options)):
@@ -103,6 +109,28 @@ def test_the_new_weights_stay_float32_in_a_16_bit_model(tmp_path):
     for candidate in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)):
         assert all((weight.dtype == torch.float32) == ("hc" in name) for name, weight in candidate.named_parameters())
         assert candidate(TOKENS).logits.dtype == torch.bfloat16
+
+
+def test_a_float64_model_keeps_its_logits():
+    model = pretrained().double()
+    original = model(TOKENS).logits
+    torch.testing.assert_close(add_mhc(model)(TOKENS).logits, original, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kept", [slice(0, 1), slice(1, 2)], ids=["first", "last"])
+def test_a_model_may_leave_out_layers(kept):
+    models = [pretrained(), add_mhc(pretrained())]
+    for model in models:
+        model.model.layers = model.model.layers[kept]
+    plain, with_mhc = (model(TOKENS, use_cache=False).logits for model in models)
+    torch.testing.assert_close(with_mhc, plain, rtol=0, atol=1e-4)
+
+
+def test_it_survives_pickling():
+    model = train(add_mhc(pretrained("qwen2")))
+    twin = pickle.loads(pickle.dumps(model))
+    assert (type(twin).__name__, twin.config.model_type) == ("Qwen2WithMhcForCausalLM", "qwen2_with_mhc")
+    assert torch.equal(twin(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_other_models_are_refused_and_left_as_they_were():

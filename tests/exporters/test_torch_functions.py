@@ -166,6 +166,13 @@ def test_torch_compile_gives_one_graph_with_the_same_values_and_gradients():
     torch.testing.assert_close(*outcomes)
 
 
+def test_vmap_computes_the_whole_batch_at_once():
+    block = random_block()
+    x = torch.randn(2, 3, 4, 8)
+    torch.testing.assert_close(torch.vmap(block)(x), block(x))
+    assert torch.vmap(block)(x[:0]).shape == (0, 3, 4, 8)  # torch's loop over the batch refuses this
+
+
 def test_shapes_are_known_on_the_meta_device():
     assert random_block().to("meta")(torch.empty(2, 3, 4, 8, device="meta")).shape == (2, 3, 4, 8)
 

@@ -23,6 +23,10 @@ class ModuleWithFirstValues(nn.Module):
     _unfilled: frozenset[str] = frozenset()  # the names of the weights whose values are still to come
     _was_visited = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(ModuleWithFirstValues._note_loading)
+
     def _first_values(self) -> Mapping[str, Tensor]:
         raise NotImplementedError
 
@@ -54,8 +58,7 @@ class ModuleWithFirstValues(nn.Module):
         is_provisional = torch.get_default_device().type == "meta"
         self._unfilled = frozenset(name for name, weight in weights.items() if is_provisional or weight.is_meta)
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _note_loading(self, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
         self._unfilled = frozenset(name for name in self._unfilled if prefix + name not in state_dict)
 
 

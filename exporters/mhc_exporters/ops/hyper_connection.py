@@ -72,8 +72,12 @@ class _SiteWeights(ModuleWithFirstValues):
         return {"phi": phi, "alpha": alpha, "bias": torch.cat([read, write, mix])}
 
     def _around(self, x: Tensor, sublayer: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        weights: list[Tensor] = [self.phi, self.alpha, self.bias]
+        if x.dtype == torch.float64:  # a retrofitted model keeps them in float32, whatever its own type
+            weights = [weight.double() for weight in weights]
+        phi, alpha, bias = weights
         h_in, h_post, h_res = mhc_pre_sinkhorn(
-            x, self.phi, self.alpha, self.bias, self.hc_mult, self.num_iters, self.hc_eps, self.norm_eps
+            x, phi, alpha, bias, self.hc_mult, self.num_iters, self.hc_eps, self.norm_eps
         )
         result = sublayer(h_in, *args, **kwargs)
         if isinstance(result, tuple):

@@ -99,6 +99,7 @@ def _square(h_res: Tensor, n: int) -> Tensor:
 def _register(signature: str, kernel: Callable[..., Any], symbolic: Callable[..., Any]) -> None:
     name = _LIBRARY.define(signature)
     _LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, kernel, "FuncTorchBatchedDecomposition")  # or vmap would loop over the batch, and warn
     compat.register_legacy_symbolic(f"mhc::{name}", symbolic)
 
 

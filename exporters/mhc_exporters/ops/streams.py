@@ -56,6 +56,8 @@ class GatedCollapse(ModuleWithFirstValues):
     ) -> None:
         super().__init__()
         check_sizes("GatedCollapse", hidden_size, hc_mult=hc_mult, hc_eps=hc_eps, norm_eps=norm_eps)
+        self.hidden_size = hidden_size
+        self.hc_mult = hc_mult
         self.hc_eps = hc_eps
         self.norm_eps = norm_eps
         self.phi = nn.Parameter(torch.empty(hc_mult, hc_mult * hidden_size, device=device, dtype=dtype))
@@ -64,7 +66,7 @@ class GatedCollapse(ModuleWithFirstValues):
         self.reset_parameters()
 
     def _first_values(self) -> dict[str, Tensor]:
-        shares = torch.full(self.bias.shape, 1 / len(self.bias), **FLOAT32_ON_CPU)
+        shares = torch.full((self.hc_mult,), 1 / self.hc_mult, **FLOAT32_ON_CPU)
         return {
             "phi": torch.zeros(self.phi.shape, **FLOAT32_ON_CPU),
             "alpha": torch.full((1,), INITIAL_ALPHA, **FLOAT32_ON_CPU),
@@ -72,6 +74,12 @@ class GatedCollapse(ModuleWithFirstValues):
         }
 
     def forward(self, x: Tensor) -> Tensor:
+        # The TorchScript tracer warns of any test of a shape.
+        if not torch.jit.is_tracing() and x.shape[-2:] != (self.hc_mult, self.hidden_size):
+            raise MhcError(
+                f"GatedCollapse: x has shape {schema.format_shape(x.shape)}; "
+                f"it must end in [{self.hc_mult},{self.hidden_size}], as `expand_streams` gives it."
+            )
         wide = torch.promote_types(x.dtype, torch.float32)
         with formulas.without_autocast(x):
             flat = x.flatten(-2).to(wide)
