@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -20,6 +21,7 @@ __all__ = [
     "STACK_TRACE_KEY",
     "declared_arguments",
     "edit_count",
+    "empty_on_cpu",
     "forward_hooks",
     "has_legacy_exporter",
     "is_being_compiled",
@@ -45,6 +47,9 @@ NAME_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 STACK_TRACE_KEY = "pkg.torch.onnx.stack_trace"
 
 _OLDEST_LEGACY_OPSET = 9
+
+# Takes a shape, strides and a type. Inductor's code allocates with it, in a third of the time of `new_empty`.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _empty_strided_cpu
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor:

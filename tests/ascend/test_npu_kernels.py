@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from mhc_exporters.ops import cpu_kernels, npu_kernels
+from mhc_exporters.ops import cpu_eager, cpu_kernels, npu_kernels
 from mhc_onnx.torch import mhc_post, mhc_pre, mhc_pre_sinkhorn, mhc_pre_sinkhorn_premix
 from support import stand_in_vendor
 from support.operators import OPERATORS, case_id, expected_outputs, random_inputs
@@ -34,6 +34,7 @@ def pretend(monkeypatch):
         package.enter_context(stand_in_vendor.installed(revision))
         monkeypatch.setattr(npu_kernels, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(cpu_kernels, "STREAM_TYPES", ())
+        monkeypatch.setattr(cpu_eager, "PLAIN_TYPES", ())
         monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: chip, raising=False)
         forget()
 

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from mhc_exporters.ops import cpu_kernels, npu_kernels
+from mhc_exporters.ops import cpu_eager, cpu_kernels, npu_kernels
 from mhc_graph_ops.ops import schema
 from support import stand_in_vendor
 from support.torch_cases import FUNCTIONS, as_list, random_block, random_tensors
@@ -106,6 +106,7 @@ if __name__ == "__main__":
     # CPU tensors stand in for those of an Atlas A2.
     npu_kernels.DEVICE_TYPE = "cpu"
     cpu_kernels.STREAM_TYPES = ()
+    cpu_eager.PLAIN_TYPES = ()
     torch.cpu.get_device_name = lambda device: "Ascend910B3"
     modules = import_torchair()
     graphs = {name: graph_of(*modules, **case) for name, case in CASES.items()}

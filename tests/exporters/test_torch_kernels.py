@@ -1,7 +1,6 @@
 """Our CPU kernels under PyTorch: that they run, their gradients, and all that must work as it does on the formulas."""
 
 import collections
-import functools
 
 import pytest
 import torch
@@ -21,13 +20,13 @@ each_operator = pytest.mark.parametrize("operator", FUNCTIONS, ids=lambda operat
 @pytest.fixture
 def kernel_calls(monkeypatch):
     counts = collections.Counter()
+    call = native.Plan.call
 
-    def counted(name, run, *arguments, **options):
-        counts[name] += 1
-        return run(*arguments, **options)
+    def counted(plan, tensors):
+        counts["backward" if "Backward" in plan.kernel.__name__ else "forward"] += 1
+        call(plan, tensors)
 
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(native, name, functools.partial(counted, name, getattr(native, name)))
+    monkeypatch.setattr(native.Plan, "call", counted)
     return counts
 
 

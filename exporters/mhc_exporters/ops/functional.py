@@ -1,12 +1,12 @@
 """The mHC functions. `...` is (T) or (B,S); N is the number of streams, D their width, and M is N*N + 2*N."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from mhc_exporters.ops import native
-from mhc_exporters.ops.cpu_kernels import can_skip_dispatcher
+from mhc_exporters.ops.cpu_eager import run_eagerly
 from mhc_exporters.ops.registration import ops
 from mhc_graph_ops.ops import schema
 
@@ -50,9 +50,7 @@ def mhc_pre_sinkhorn(
     """
     inputs = (x, *_widen(phi, alpha, bias))
     attributes = (hc_mult, num_iters, hc_eps, norm_eps)
-    if can_skip_dispatcher(inputs):
-        return native.forward(schema.PRE_SINKHORN, inputs, attributes)
-    return ops.pre_sinkhorn(*inputs, *attributes, False)[:3]
+    return run_eagerly(schema.PRE_SINKHORN, inputs, attributes) or ops.pre_sinkhorn(*inputs, *attributes, False)[:3]
 
 
 def mhc_pre_sinkhorn_premix(
@@ -73,9 +71,7 @@ def mhc_pre_sinkhorn_premix(
     """
     inputs = (x, *_widen(phi, alpha, bias), premix)
     attributes = (hc_mult, num_iters, hc_eps, norm_eps)
-    if can_skip_dispatcher(inputs):
-        return native.forward(schema.PRE_SINKHORN_PREMIX, inputs, attributes)
-    return ops.pre_sinkhorn_premix(*inputs, *attributes)
+    return run_eagerly(schema.PRE_SINKHORN_PREMIX, inputs, attributes) or ops.pre_sinkhorn_premix(*inputs, *attributes)
 
 
 def mhc_pre(
@@ -87,9 +83,7 @@ def mhc_pre(
         h_in, h_post, and h_res as raw logits, [...,N,N].
     """
     inputs = (x, *_widen(phi, alpha, bias))
-    if can_skip_dispatcher(inputs):
-        return native.forward(schema.PRE, inputs, (hc_eps, norm_eps))
-    return ops.pre(*inputs, hc_eps, norm_eps)
+    return run_eagerly(schema.PRE, inputs, (hc_eps, norm_eps)) or ops.pre(*inputs, hc_eps, norm_eps)
 
 
 def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
@@ -101,13 +95,17 @@ def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         h_out: the sublayer's output, [...,D], in the type of x. Under autocast it is cast to that type.
         h_post: float32, [...,N].
     """
-    if can_skip_dispatcher((x, h_res, h_out, h_post)) and h_out.dtype is x.dtype:
-        return native.forward(schema.POST, (x, h_res, h_out, h_post), ())[0]
-    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+    if h_out.dtype is not x.dtype and _is_under_autocast(x):
         h_out = h_out.to(x.dtype)
+    if results := run_eagerly(schema.POST, (x, h_res, h_out, h_post), ()):
+        return results[0]
     if x.dim() >= 3 and h_res.dim() == x.dim() - 1:
         h_res = ops.square(h_res, _stream_count(x))
     return ops.post(x, h_res, h_out, h_post)
+
+
+def _is_under_autocast(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
 def _stream_count(x: Tensor) -> int:
@@ -117,5 +115,7 @@ def _stream_count(x: Tensor) -> int:
         return int(x.shape[-2])
 
 
-def _widen(*weights: Tensor) -> list[Tensor]:
-    return [weight.float() if weight.dtype in _16_BIT_TYPES else weight for weight in weights]
+def _widen(phi: Tensor, alpha: Tensor, bias: Tensor) -> Sequence[Tensor]:
+    if phi.dtype is alpha.dtype is bias.dtype is torch.float32:  # the loop would show in the time for one token
+        return phi, alpha, bias
+    return [weight.float() if weight.dtype in _16_BIT_TYPES else weight for weight in (phi, alpha, bias)]

@@ -7,62 +7,85 @@ torch keeps no record.
 import ctypes
 import dataclasses
 import functools
+import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mhc_exporters.compat import native_library_path
+from mhc_exporters.compat import empty_on_cpu, native_library_path
 from mhc_graph_ops.errors import MhcError
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.runtime.library import instruction_set, load_library
 
-__all__ = ["STREAM_TYPES", "backward", "empty_gradients", "empty_results", "forward"]
+__all__ = [
+    "STREAM_TYPES",
+    "Attributes",
+    "Plan",
+    "backward",
+    "empty_gradients",
+    "empty_results",
+    "forward",
+    "make_plan",
+]
 
 STREAM_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the library's Storage
 
 # What a Pre keeps for its backward pass, besides its inputs.
 _KEPT = (schema.Port("normalised", "...,M"), schema.Port("rms", "..."))
 
-# The library's Call: a header, and then room for the addresses of inputs, outputs, kept values and gradients.
+# The library's Call: a header, then room for the addresses of inputs, outputs, kept values, an addend and gradients.
 _HEADER = struct.Struct("qNNNqddP")
-_ROOMS = (5, 4, 2, 5)
+_ROOMS = (5, 4, 2, 1, 5)
 _OUT_OF_MEMORY = 2
 
 Attributes = tuple[int | float, ...]  # in the order of the operator's defaults
 
+_contiguous = Tensor.contiguous
+_address = Tensor.data_ptr
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
     """All that follows from a call's shapes, types and attributes."""
 
+    operator: schema.Operator
     kernel: Callable[[bytes], int]
     pack: Callable[..., bytes]  # takes the addresses
-    results: list[tuple[tuple[int, ...], torch.dtype]]
+    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and type
+
+    def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        tensors = (*map(_contiguous, inputs), *itertools.starmap(empty_on_cpu, self.results))
+        self.call(tensors)
+        # If dynamo traces this frame, it frees a dense copy after its last use. So that use comes after the kernel.
+        return tensors[len(inputs) :]
+
+    def call(self, tensors: Sequence[Tensor]) -> None:
+        addresses = [*map(_address, tensors)]  # 0 for a tensor with no elements
+        if not all(addresses) and any(tensor.numel() and not tensor.data_ptr() for tensor in tensors):
+            raise MhcError(f"{self.operator.name}: a tensor has no memory behind it. Pass one that holds its values.")
+        if outcome := self.kernel(self.pack(*addresses)):
+            raise _failure(self.operator, outcome)
 
 
-def forward(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Attributes, keeps: bool = False) -> Any:
-    """A tuple of the outputs. With `keeps`, what `backward` needs comes after them."""
-    plan = _plan(operator, attributes, keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs])
-    x = inputs[0]
-    tensors = (*map(Tensor.contiguous, inputs), *[x.new_empty(shape, dtype=dtype) for shape, dtype in plan.results])
-    if outcome := plan.kernel(plan.pack(*map(Tensor.data_ptr, tensors))):
-        raise _failure(operator, outcome)
-    # If dynamo traces this frame, it frees a dense copy after its last use. So that use comes after the kernel.
-    return tensors[len(inputs) :]
+def forward(operator: schema.Operator, inputs: Sequence[Tensor], attributes: Attributes) -> tuple[Tensor, ...]:
+    """The outputs, and then what `backward` needs."""
+    plan = make_plan(operator, attributes, True, *[(tensor.shape, tensor.dtype) for tensor in inputs])
+    return plan.run_forward(inputs)
 
 
 def backward(
     operator: schema.Operator, tensors: Sequence[Tensor], attributes: Attributes, wanted: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    """The inputs' gradients. `tensors` are the inputs, the outputs' gradients, and what `forward` kept."""
-    plan = _plan(operator, attributes, True, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-    dense = (*map(Tensor.contiguous, tensors), *empty_gradients(operator, tensors, wanted))
-    addresses = [tensor.data_ptr() if tensor.numel() else 0 for tensor in dense]
-    if outcome := plan.kernel(plan.pack(*addresses)):
-        raise _failure(operator, outcome)
+    """The inputs' gradients. `tensors` are the inputs, the outputs' gradients, and what `forward` kept.
+
+    For a Pre, they end with an addend for the gradient of x. One with no elements adds nothing.
+    """
+    plan = make_plan(operator, attributes, True, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+    dense = (*map(_contiguous, tensors), *empty_gradients(operator, tensors, wanted))
+    plan.call(dense)
     return dense[len(tensors) :]
 
 
@@ -90,9 +113,9 @@ def _describe_results(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
+def make_plan(
     operator: schema.Operator, attributes: Attributes, keeps: bool, *tensors: tuple[torch.Size, torch.dtype]
-) -> _Plan:
+) -> Plan:
     """Checks the call, since the kernels trust it. A backward call is one that has more tensors than the inputs."""
     count = len(operator.inputs)
     named = dict(zip(operator.defaults, attributes, strict=True))
@@ -100,7 +123,8 @@ def _plan(
     x_shape, x_type = tensors[0]
     results = _describe_results(operator, x_shape, x_type, keeps)
     is_backward = len(tensors) > count
-    if is_backward and list(tensors[count:]) != results:
+    addends = tensors[count + len(results) :]
+    if is_backward and (list(tensors[count:]) != [*results, *addends] or set(addends) - {tensors[0], ((0,), x_type)}):
         raise MhcError(f"{operator.name}: x has changed its shape or type since the forward pass. Run that again.")
 
     header = _HEADER.pack(
@@ -112,11 +136,17 @@ def _plan(
         named.get("norm_eps", 0),
         _parallel_for(),
     )
-    counts = (count, len(operator.outputs), len(results) - len(operator.outputs), count if is_backward else 0)
+    kept = len(results) - len(operator.outputs)
+    counts = (count, len(operator.outputs), kept, len(addends), count if is_backward else 0)
     rooms = "".join(f"{used}P{8 * (room - used)}x" for used, room in zip(counts, _ROOMS, strict=True))
     name = ("MhcPost" if operator is schema.POST else "MhcPre") + ("Backward" if is_backward else "")
     pack = functools.partial(struct.Struct(f"{len(header)}s{rooms}").pack, header)
-    return _Plan(getattr(load_library(), name), pack, results)
+    layouts = [(shape, _dense_strides(shape), dtype) for shape, dtype in results]
+    return Plan(operator, getattr(load_library(), name), pack, layouts)
+
+
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _check_inputs(

@@ -1,5 +1,4 @@
-add_library(mhc_kernels STATIC backward.cc dispatch.cc gates_backward.cc kernels.cc packed_phi.cc token_queue.cc
-                               isa/portable.cc)
+add_library(mhc_kernels STATIC backward.cc dispatch.cc kernels.cc packed_phi.cc token_queue.cc isa/portable.cc)
 target_include_directories(mhc_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/..)
 # A multiply-add that the compiler fused in one tile shape and not in another would make bits depend on the batch.
 target_compile_options(mhc_kernels PRIVATE -ffp-contract=off -fno-math-errno)

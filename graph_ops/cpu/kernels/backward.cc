@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "gates_backward.h"
 #include "instruction_set.h"
 #include "kernels.h"
 #include "workers.h"
@@ -42,12 +41,8 @@ void Kernels::PreBackward(const PreBackwardArgs& args, const Threads& threads) c
   const PreFactors factors{projected.data(), read.data(), own.data()};
 
   ShareOut(threads, CountWorkers(threads, std::min(tokens, bytes / kMinBytesPerWorker)), tokens, kClaimTokens,
-           GatesScratchBytes(args.forward), [&](Range block, void* scratch) {
-             for (size_t token = block.begin; token < block.end; ++token) {
-               float grad_read[kMaxStreams];
-               set_->read_backward(args, token, grad_read);
-               GatesBackward(args, token, grad_read, factors, &grad_logits[token * rows], scratch);
-             }
+           set_->gates_scratch_bytes(args.forward), [&](Range block, void* scratch) {
+             set_->gates_backward(args, block, factors, grad_logits.data(), scratch);
            });
   SumOverTokens(args, grad_logits);
   if (!args.grad_x && !args.grad_phi) return;

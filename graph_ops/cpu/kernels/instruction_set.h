@@ -17,6 +17,9 @@ struct Range {
   size_t end;
 };
 
+// Which of alpha's three values scales row m. Static, for the reason above.
+static constexpr size_t AlphaIndex(size_t m, size_t streams) { return (m >= streams) + (m >= 2 * streams); }
+
 class TokenQueue;
 
 // The calling worker's next tokens; empty once there are none.
@@ -44,7 +47,7 @@ struct ColumnSplit {
 };
 
 // For each token, grad_x[j] = read[j] * grad_h_in + own * x[j] + sum over m of projected[m] * phi[m,j].
-// And grad_phi[m] = sum over the tokens of projected[m] * x.
+// And grad_phi[m] = sum over the tokens of projected[m] * x. A NaN among them is as CopyWeights leaves it.
 struct PreFactors {
   float* projected;  // [T,M]
   float* read;       // [T,N]
@@ -68,8 +71,10 @@ struct InstructionSet {
   void (*project_groups)(const PreArgs& args, const Phi& phi, Range groups, void* scratch, void* partials);
   void (*finish_pre)(const PreArgs& args, const Phi& phi, void* scratch, const void* partials);
 
-  // grad_read[j] = grad_h_in . x[j]
-  void (*read_backward)(const PreBackwardArgs& args, size_t token, float* grad_read);
+  size_t (*gates_scratch_bytes)(const PreArgs& args);
+  // Writes these tokens' `factors`, their grad_premix, and their rows of `grad_logits`, which is [T,M].
+  void (*gates_backward)(const PreBackwardArgs& args, Range tokens, const PreFactors& factors, float* grad_logits,
+                         void* scratch);
   size_t (*strip_scratch_bytes)(size_t streams);
   void (*strip_backward)(const PreBackwardArgs& args, const PreFactors& factors, size_t stream, Range columns,
                          bool bypass_cache, void* scratch);

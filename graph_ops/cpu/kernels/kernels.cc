@@ -15,6 +15,7 @@ namespace {
 
 // Pre reads phi once per block of this many tokens.
 constexpr size_t kBlockTokens = 48;
+constexpr size_t kMostBlocksOfPlainPhi = 2;  // for each thread
 
 // A few tokens spend their time on reading phi, so the threads share out its columns. Each chunk's sums are kept apart
 // and then added in order, which gives the bits of one thread.
@@ -34,15 +35,26 @@ void Kernels::Pre(const PreArgs& args, const Threads& threads) const {
   const size_t tokens = args.shape.tokens, tile = set_->tile_tokens;
   if (tokens == 0) return;
   const size_t n = args.shape.streams;
-  const Phi phi = args.packed_phi ? args.packed_phi->phi
-                                  : Phi{PhiFormat::kPlain, n * (n + 2), n * args.shape.width, args.phi, nullptr};
+  Phi phi = args.packed_phi ? args.packed_phi->phi
+                            : Phi{PhiFormat::kPlain, n * (n + 2), n * args.shape.width, args.phi, nullptr};
   const size_t block = std::min(tokens, CeilDiv(kBlockTokens, tile) * tile);
   const size_t weights = phi.rows * phi.columns;
   const bool is_one_tile = tokens <= tile;
   const size_t workers = CountWorkers(
       threads, is_one_tile ? weights / kMinWeightsPerWorker
                            : std::min(CeilDiv(tokens, tile), tokens * weights / kMinMultiplyAddsPerWorker));
-  if (is_one_tile && ExpectWorkers(workers) > 1) return PreByColumns(*set_, args, phi, threads, workers);
+  const bool reads_phi_in_place = tokens == 1 && !args.packed_phi;
+  if (reads_phi_in_place || (is_one_tile && ExpectWorkers(workers) > 1)) {
+    return PreByColumns(*set_, args, phi, threads, workers);
+  }
+  // Each block would pack a plain phi for itself. Packing it once gives the same bits.
+  Buffer packed;
+  if (!args.packed_phi && tokens > kMostBlocksOfPlainPhi * block * ExpectWorkers(workers)) {
+    phi.format = PhiFormat::kFloat32;
+    packed = Allocate(set_->packed_bytes(phi));
+    set_->pack(args.phi, phi, packed.get());
+    phi.data = packed.get();
+  }
 
   TokenQueue queue(tokens, tile, block, ExpectWorkers(workers));
   RunWorkers(threads, workers, [&] {

@@ -75,6 +75,8 @@ struct PreBackwardArgs {
   float* grad_alpha = nullptr;   // [3]
   float* grad_bias = nullptr;    // [M]
   float* grad_premix = nullptr;  // [T,N]; written only if there is a premix
+
+  const void* grad_x_addend = nullptr;  // [T,N,D], or null: another gradient of x, such as Post's, to add to grad_x
 };
 
 // MhcPost.

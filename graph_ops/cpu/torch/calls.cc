@@ -29,6 +29,7 @@ struct Call {
   void* inputs[5];
   void* outputs[4];  // in a backward call, their gradients
   void* kept[2];     // by a Pre, for its backward pass
+  const void* grad_x_addend;
   void* grad_inputs[5];
 };
 
@@ -64,8 +65,8 @@ PostArgs PostOf(const Call& call) {
 PreBackwardArgs PreBackwardOf(const Call& call) {
   const auto& [h_in, h_post, h_res, h_pre] = call.outputs;
   const auto& [x, phi, alpha, bias, premix] = call.grad_inputs;
-  return {PreOf(call), h_in,        Floats(h_post), Floats(h_res), Floats(h_pre),
-          x,           Floats(phi), Floats(alpha),  Floats(bias),  Floats(premix)};
+  return {PreOf(call), h_in,          Floats(h_post), Floats(h_res),  Floats(h_pre),     x,
+          Floats(phi), Floats(alpha), Floats(bias),   Floats(premix), call.grad_x_addend};
 }
 
 PostBackwardArgs PostBackwardOf(const Call& call) {

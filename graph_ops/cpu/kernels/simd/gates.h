@@ -113,7 +113,7 @@ inline void ComputeLogits(const PreArgs& args, const Phi& phi, const Vec* sums, 
   if (args.rms) StoreGates(&rms, 1, tokens, args.rms + first);
   if (args.normalised) StoreGates(logits, n * (n + 2), tokens, args.normalised + first * n * (n + 2));
   for (size_t m = 0; m < n * (n + 2); ++m) {
-    logits[m] = MulAdd(logits[m], Splat(args.alpha[(m >= n) + (m >= 2 * n)]), Splat(args.bias[m]));
+    logits[m] = MulAdd(logits[m], Splat(args.alpha[AlphaIndex(m, n)]), Splat(args.bias[m]));
   }
 }
 

@@ -1,6 +1,7 @@
 // The entry points of one instruction set: from run-time types to templates.
 #pragma once
 
+#include "gates_backward.h"
 #include "instruction_set.h"
 #include "post.h"
 #include "post_backward.h"
@@ -57,8 +58,11 @@ inline void FinishPre(const PreArgs& args, const Phi& phi, void* scratch, const 
   });
 }
 
-inline void ReadBackward(const PreBackwardArgs& args, size_t token, float* grad_read) {
-  WithElement(args.forward.storage, [&](auto element) { ReadBackward<decltype(element)>(args, token, grad_read); });
+inline void GatesBackward(const PreBackwardArgs& args, Range tokens, const PreFactors& factors, float* grad_logits,
+                          void* scratch) {
+  WithElement(args.forward.storage, [&](auto element) {
+    GatesBackward<decltype(element)>(args, tokens, factors, grad_logits, static_cast<Doubles*>(scratch));
+  });
 }
 
 inline void StripBackward(const PreBackwardArgs& args, const PreFactors& factors, size_t stream, Range columns,
@@ -73,8 +77,21 @@ inline void PostBackward(const PostBackwardArgs& args, Range tokens, bool bypass
 }
 
 constexpr InstructionSet Describe(const char* name) {
-  return {name,         kTileTokens,   PackedBytes, Pack,         ScratchBytes,      Pre,           Post,
-          SplitColumns, ProjectGroups, FinishPre,   ReadBackward, StripScratchBytes, StripBackward, PostBackward};
+  return {name,
+          kTileTokens,
+          PackedBytes,
+          Pack,
+          ScratchBytes,
+          Pre,
+          Post,
+          SplitColumns,
+          ProjectGroups,
+          FinishPre,
+          GatesScratchBytes,
+          GatesBackward,
+          StripScratchBytes,
+          StripBackward,
+          PostBackward};
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ namespace {
 
 // A chunk of phi stays in the first-level cache while all the tokens of a block pass by.
 constexpr size_t kChunkLanes = 256;
+// A sum of squares runs on through a group of chunks: as many additions as the other sums take in one chunk.
+constexpr size_t kGroupChunks = 4;
 
 struct Layout {
   size_t rows;
@@ -33,12 +35,13 @@ struct Layout {
     return CeilDiv(columns - columns % step(), kChunkLanes * lane_columns) + (columns % step() != 0);
   }
 
-  // A sum of squares runs on through a group of chunks: as many additions as the other sums take in one chunk.
-  constexpr size_t group_columns() const { return 4 * kChunkLanes * lane_columns; }
-  // Of the chunk that starts at `column`. The first chunk is a group on its own.
-  constexpr size_t GroupOf(size_t column) const { return CeilDiv(column, group_columns()); }
+  constexpr size_t group_columns() const { return kGroupChunks * kChunkLanes * lane_columns; }
+  constexpr size_t groups() const { return CeilDiv(columns, group_columns()); }
+
+  // Of the chunk that starts at `column`.
   constexpr bool EndsGroup(size_t column) const {
-    return (column & (group_columns() - 1)) == 0 || column + ChunkSize(column) == columns;
+    const size_t end = column + ChunkSize(column);
+    return (end & (group_columns() - 1)) == 0 || end == columns;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "backlog.h"
 #include "gates.h"
+#include "lone_token.h"
 #include "projection.h"
 
 namespace mhc {
@@ -67,14 +68,18 @@ void PreTokens(const PreArgs& args, const Phi& phi, TokenQueue& queue, size_t bl
 
 inline ColumnSplit SplitColumns(const Phi& phi, size_t tokens) {
   const Layout layout = LayoutOf(phi);
-  return {layout.GroupOf(layout.columns) + 1, layout.chunks() * tokens * (layout.quads + 1) * sizeof(Vec)};
+  return {layout.groups(), layout.chunks() * tokens * (layout.quads + 1) * sizeof(Vec)};
 }
 
 template <class Product, class X>
 void ProjectGroups(const PreArgs& args, const Phi& phi, Range groups, Vec* scratch, Vec* partials) {
   const ScratchPlan plan = PlanScratch(phi, args.shape.streams, args.shape.tokens);
+  const X* x = static_cast<const X*>(args.x);
+  if (phi.format == PhiFormat::kPlain && args.shape.tokens == 1) {
+    groups = ProjectLoneToken(static_cast<const float*>(phi.data), LayoutOf(phi), x, groups, partials);
+  }
   Backlog<X> nothing;
-  Projection<Product, X>(static_cast<const X*>(args.x), args.shape, LayoutOf(phi), scratch + plan.sums, nothing)
+  Projection<Product, X>(x, args.shape, LayoutOf(phi), scratch + plan.sums, nothing)
       .RunGroups(phi, scratch + plan.chunk, groups, partials);
 }
 

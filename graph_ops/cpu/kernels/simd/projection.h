@@ -121,36 +121,6 @@ MHC_INLINE void Multiply(size_t tokens, size_t quads, const Tile<X, typename Pro
   quads == 5 ? MultiplyTile<Product, kTokens, 5>(tile) : MultiplyTile<Product, kTokens, 6>(tile);
 }
 
-// A lone token would use a packed chunk only once, so it reads a plain phi in place, with a tile's bits. The chunk is
-// whole steps, and the rows are a multiple of eight, as they are for any even N.
-template <class X>
-void AddPlainChunk(const float* phi, const Layout& layout, const X* x, size_t begin, Vec* totals, Vec& squares) {
-  const size_t stride = layout.columns, end = begin + layout.ChunkSize(begin);
-  for (size_t row = 0; row < layout.rows; row += 8) {
-    const float* rows = phi + row * stride;
-    Vec upper = {}, lower = {};
-    for (size_t column = begin; column < end; column += kLanes) {
-      Vec upper_quads[4], lower_quads[4];
-      GatherQuads(rows + column, stride, upper_quads);
-      GatherQuads(rows + 4 * stride + column, stride, lower_quads);
-#pragma GCC unroll 4
-      for (size_t part = 0; part < 4; ++part) {
-        const Vec values = Spread(x + column + part / 2 * 2 * kQuadColumns, part % 2);
-        upper = MulAdd(values, upper_quads[part], upper);
-        lower = MulAdd(values, lower_quads[part], lower);
-      }
-    }
-    totals[row / 4] += upper;
-    totals[row / 4 + 1] += lower;
-  }
-  Vec sum = squares;
-  for (size_t step = begin; step < end; step += kPairColumns) {
-    const Pair values = LoadPair(x + step);
-    sum = MulAdd(values.b, values.b, MulAdd(values.a, values.a, sum));
-  }
-  squares = sum;
-}
-
 // The projection of one block. Each token gets layout.quads vectors in `sums`, and then one of squares.
 // After those, `sums` needs room for one more vector a token.
 template <class Product, class X>
@@ -177,11 +147,12 @@ class Projection {
   void RunGroups(const Phi& phi, Vec* room, Range groups, Vec* partials) {
     const size_t size = block_.tokens * (layout_.quads + 1), phi_lines = CountPhiLines();
     __builtin_memset(sums_, 0, block_.tokens * (layout_.quads + 2) * sizeof(Vec));
-    for (size_t column = 0; column < layout_.columns; column += layout_.ChunkSize(column), partials += size) {
-      if (layout_.GroupOf(column) < groups.begin || layout_.GroupOf(column) >= groups.end) continue;
+    const size_t end = Min(groups.end * layout_.group_columns(), layout_.columns);
+    partials += groups.begin * kGroupChunks * size;
+    for (size_t column = groups.begin * layout_.group_columns(); column < end; column += layout_.ChunkSize(column)) {
       RunChunk(phi, room, column, phi_lines);
       for (size_t i = 0; i < size; ++i) {
-        partials[i] = sums_[i];
+        *partials++ = sums_[i];
         sums_[i] = Vec{};
       }
     }
@@ -192,10 +163,7 @@ class Projection {
   static constexpr size_t kStep = kPairColumns * Product::kLaneColumns;
 
   MHC_INLINE void RunChunk(const Phi& phi, Vec* room, size_t column, size_t phi_lines) {
-    if (phi.format == PhiFormat::kPlain && block_.tokens == 1 && layout_.ChunkSize(column) >= kStep &&
-        layout_.rows % 8 == 0) {
-      AddPlainChunk(static_cast<const float*>(phi.data), layout_, x_, column, sums_, *squares_);
-    } else if (phi.format == PhiFormat::kPlain) {
+    if (phi.format == PhiFormat::kPlain) {
       PackChunk<kQuadColumns>(static_cast<const float*>(phi.data), layout_, column, reinterpret_cast<float*>(room));
       AddChunk(column, reinterpret_cast<const W*>(room), 1);
     } else if (kIsTileSmall && phi.format == PhiFormat::kBFloat16 && std::is_same_v<W, float>) {
