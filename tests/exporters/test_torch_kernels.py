@@ -1,6 +1,7 @@
 """Our CPU kernels under PyTorch: that they run, their gradients, and all that must work as it does on the formulas."""
 
 import collections
+import weakref
 
 import pytest
 import torch
@@ -108,6 +109,109 @@ def test_bits_do_not_depend_on_the_threads(operator, tokens, set_threads):
         set_threads(threads)
         outcomes.append([*as_list(FUNCTIONS[operator](*tensors)), *gradients(FUNCTIONS[operator], tensors)])
     assert all(all(map(torch.equal, outcomes[0], outcome)) for outcome in outcomes)
+
+
+def plain_pair(x, read):
+    h_in, h_post, h_res = read(x)
+    return mhc_post(x, h_res, h_in.sin(), h_post)
+
+
+def two_posts(x, read):
+    h_in, h_post, h_res = read(x)
+    return mhc_post(x, h_res, h_in, h_post) * mhc_post(x, h_res, h_in.cos(), h_post)
+
+
+def other_streams(x, read):
+    h_in, h_post, h_res = read(x)
+    return mhc_post(x.flip(-1), h_res, h_in, h_post)
+
+
+def another_output_of_the_same_node(x, read):
+    first, second = torch.stack([x, x.square()]).unbind()
+    h_in, h_post, h_res = read(first)
+    return mhc_post(second, h_res, h_in, h_post)
+
+
+def detached_for_pre(x, read):
+    h_in, h_post, h_res = read(x.detach())
+    return mhc_post(x, h_res, h_in, h_post)
+
+
+def detached_for_post(x, read):
+    h_in, h_post, h_res = read(x)
+    return mhc_post(x.detach(), h_res, h_in, h_post)
+
+
+def detached_gates(x, read):
+    h_in, h_post, h_res = read(x)
+    return mhc_post(x, h_res.detach(), h_in.detach(), h_post.detach_())
+
+
+def unused_post(x, read):
+    h_in, h_post, h_res = read(x)
+    mhc_post(x, h_res, h_in, h_post)
+    return h_in
+
+
+def edited_between(x, read):
+    x = x.clone()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        h_in, h_post, h_res = read(x)
+    return mhc_post(x.mul_(3), h_res, h_in, h_post)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        plain_pair,
+        two_posts,
+        other_streams,
+        another_output_of_the_same_node,
+        detached_for_pre,
+        detached_for_post,
+        detached_gates,
+        unused_post,
+        edited_between,
+    ],
+)
+def test_x_gets_the_gradients_of_pre_and_post_once_each(use):
+    def outcome(x, phi, alpha, bias):
+        y = use(x.requires_grad_(), lambda streams: mhc_pre_sinkhorn(streams, phi.requires_grad_(), alpha, bias))
+        # A pass that stops short of x must leave nothing behind for the next.
+        torch.autograd.grad(y.sum(), phi, retain_graph=True, allow_unused=True)
+        return torch.autograd.grad(y.square().sum(), [x, phi], materialize_grads=True)
+
+    tensors = random_tensors(schema.PRE_SINKHORN, (13, 4, 70))
+    assert_close(outcome(*map(torch.clone, tensors)), outcome(*(tensor.double() for tensor in tensors)))
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_pair_adds_its_two_gradients_of_x_within_the_kernel(is_leaf):
+    x, *weights = random_tensors(schema.PRE_SINKHORN)
+    x.requires_grad_()
+    y = plain_pair(x if is_leaf else -x, lambda streams: mhc_pre_sinkhorn(streams, *weights))
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        y.sum().backward()
+    additions = [event for event in profile.function_events if event.name in ("aten::add", "aten::add_")]
+    assert "mhc::cpu_post_backward" in {event.name for event in profile.function_events}
+    assert [event for event in additions if event.input_shapes[0] == list(x.shape)] == []
+
+
+def test_a_pre_without_its_post_is_freed_at_once():
+    x, *weights = random_tensors(schema.PRE_SINKHORN)
+    streams = -x.requires_grad_()
+    reference = weakref.ref(streams)
+    outputs = mhc_pre_sinkhorn(streams, *weights)
+    del streams, outputs
+    assert reference() is None
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_weight_whose_memory_was_released_is_refused(needs_gradient):
+    x, phi, alpha, bias = (tensor.clone() for tensor in random_tensors(schema.PRE_SINKHORN))
+    phi.untyped_storage().resize_(0)  # as FSDP does between uses
+    with pytest.raises(MhcError, match="no memory"):
+        mhc_pre_sinkhorn(x.requires_grad_(needs_gradient), phi, alpha, bias)
 
 
 def test_little_more_than_x_is_kept_for_the_backward_pass():

@@ -140,6 +140,7 @@ struct Problem {
   std::shared_ptr<const mhc::PackedPhi> packed;
   mhc::PreArgs options;
   bool has_premix = false;
+  bool has_addend = false;  // for Pre's gradient of x
 };
 
 void ExpectGates(const Tensor& got, const Values& want, const std::string& name) {
@@ -452,6 +453,17 @@ void ConcurrentCalls(Kernels set) {
   Expect(std::count(same, same + 4, true) == 4, "concurrent calls disturb each other");
 }
 
+// A lone token reads a plain phi in place, a few blocks pack it in chunks, and more pack it whole.
+void BitsIgnoreHowAPlainPhiIsRead(Kernels set) {
+  for (Storage storage : kStorages) {
+    for (Shape shape : {Shape{97, 2, 1024}, Shape{97, 4, 801}, Shape{97, 3, 700}}) {
+      const Problem problem(set, shape, storage, PhiKind::kPlain, 1);
+      const Outputs want = problem.Run();
+      for (size_t batch : {1, 60}) Expect(SameBits(problem.Run(batch), want), "bits depend on how phi is read");
+    }
+  }
+}
+
 // Few tokens with a large phi are shared out by columns, once a call has shown that other threads exist.
 void BitsIgnoreSplitColumns(Kernels set) {
   ForEachFormat([&](Storage storage, PhiKind kind) {
@@ -478,10 +490,10 @@ std::vector<Tensor> Gradients(const Problem& problem, const Outputs& upstream, m
   mhc::PreArgs pre = problem.PreArgs(out, 0, tokens);
   pre.normalised = normalised.floats(), pre.rms = rms.floats();
   problem.kernels.Pre(pre, threads);
-  problem.kernels.PreBackward(
-      {pre, upstream.h_in.at(0), upstream.h_post.floats(), upstream.h_res.floats(), upstream.h_pre.floats(),
-       grads[0].at(0), grads[2].floats(), grads[3].floats(), grads[4].floats(), grads[5].floats()},
-      threads);
+  problem.kernels.PreBackward({pre, upstream.h_in.at(0), upstream.h_post.floats(), upstream.h_res.floats(),
+                               upstream.h_pre.floats(), grads[0].at(0), grads[2].floats(), grads[3].floats(),
+                               grads[4].floats(), grads[5].floats(), problem.has_addend ? upstream.y.at(0) : nullptr},
+                              threads);
   problem.kernels.PostBackward({problem.PostArgs(out, 0, tokens), upstream.y.at(0), grads[1].at(0), grads[6].floats(),
                                 grads[7].at(0), grads[8].floats()},
                                threads);
@@ -506,7 +518,8 @@ void ExpectAccurateGradients(Problem problem) {
   const auto pre_loss = [&] {
     const twin::PreResult result = twin::Pre(problem.PreArgs(upstream, 0, tokens), x.values());
     return twin::Dot(result.h_in, upstream.h_in.values()) + twin::Dot(result.h_post, upstream.h_post.values()) +
-           twin::Dot(result.h_res, upstream.h_res.values()) + twin::Dot(result.h_pre, upstream.h_pre.values());
+           twin::Dot(result.h_res, upstream.h_res.values()) + twin::Dot(result.h_pre, upstream.h_pre.values()) +
+           (problem.has_addend ? twin::Dot(x.values(), upstream.y.values()) : 0);
   };
   const auto post_loss = [&] {
     return twin::Dot(twin::Post(problem.PostArgs(upstream, 0, tokens), x.values(), h_out.values()),
@@ -543,6 +556,7 @@ void GradientsAtEveryEdge(Kernels set) {
     for (Storage storage : kStorages) {
       Problem problem(set, shape, storage, PhiKind::kPlain, ++variant % 5);
       problem.has_premix = variant % 2;
+      problem.has_addend = variant / 2 % 2;
       problem.options.sinkhorn = variant % 7;
       problem.options.hc_eps = variant % 4 ? 1e-3f : 0.0f;
       problem.options.num_iters = 3;
@@ -555,12 +569,26 @@ void GradientsAtEveryEdge(Kernels set) {
 void GradientBitsIgnoreThreadsAndAlignment(Kernels set) {
   for (auto [storage, tokens] : {std::pair<Storage, size_t>{kFloat32, 241}, {kBFloat16, 31}}) {
     Problem problem(set, {tokens, 4, 1088}, storage, PhiKind::kPlain);
+    problem.has_addend = true;
     const Outputs upstream = RandomGradients(problem);
     const std::vector<Tensor> want = Gradients(problem, upstream);
     problem.output_offset = 3;
     const std::vector<Tensor> got = Gradients(problem, upstream, {OnNewThreads, nullptr});
     for (size_t i = 0; i < got.size(); ++i)
       Expect(SameBits(got[i], want[i], 0, got[i].size()), "a gradient's bits differ");
+  }
+}
+
+// A NaN with every bit set, which careless rounding to bfloat16 turns into a zero.
+void NanReachesTheGradientOfX(Kernels set) {
+  for (bool is_in_phi : {true, false}) {
+    Problem problem(set, {7, 4, 70}, kBFloat16, PhiKind::kPlain);
+    problem.has_premix = true;
+    const Tensor& source = is_in_phi ? problem.phi : problem.weights;
+    std::memset(source.at(0), 0xff, source.size() * sizeof(float));
+    for (double value : Gradients(problem, RandomGradients(problem))[0].values()) {
+      if (!std::isnan(value)) Expect(false, "a NaN was lost");
+    }
   }
 }
 
@@ -585,9 +613,11 @@ constexpr void (*kChecks[])(Kernels) = {
     NanBitsIgnoreBatchAndAlignment,
     LargeOutputs,
     ConcurrentCalls,
+    BitsIgnoreHowAPlainPhiIsRead,
     BitsIgnoreSplitColumns,
     GradientsAtEveryEdge,
     GradientBitsIgnoreThreadsAndAlignment,
+    NanReachesTheGradientOfX,
 };
 
 }  // namespace

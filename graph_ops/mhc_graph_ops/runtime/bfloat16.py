@@ -1,7 +1,13 @@
-"""bfloat16 arrays into and out of onnxruntime, whose own `run` knows only NumPy's types."""
+"""bfloat16 arrays into and out of onnxruntime, whose own `run` knows only NumPy's types.
+
+onnxruntime's Python classes take longer than a small model does, so this uses the native ones behind them.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,30 +30,31 @@ def run_with_bfloat16(
     session: ort.InferenceSession, names: Sequence[str], feeds: Mapping[str, Any]
 ) -> list[np.ndarray]:
     """As `session.run`, for tensors only. Nothing is copied, so the feeds must be dense."""
-    # A value does not keep its array alive.
-    arrays = list(map(np.asarray, feeds.values()))
-    # onnxruntime's Python classes take longer than a small model does, so this uses the native ones behind them.
-    values = session._sess.run_with_ort_values(dict(zip(feeds, map(_to_value, arrays), strict=True)), names, None)
-    # By index: iterating ends in a C++ exception, which is slow too.
-    # An input that is also an output comes back in memory that it does not own.
-    return [_to_array(values[i]).copy() if name in feeds else _to_array(values[i]) for i, name in enumerate(names)]
+    arrays = []  # a value does not keep its array alive
+    inputs = {}
+    for name, feed in feeds.items():
+        arrays.append(array := np.asarray(feed))
+        code = _FLOAT_CODES.get(array.dtype)
+        inputs[name] = _value_of_type(array, code) if code else ort.OrtValue.ortvalue_from_numpy(array)._get_c_value()
+    outputs = session._sess.run_with_ort_values(inputs, names, None)
+    results = []
+    for index, name in enumerate(names):  # iterating over `outputs` ends in a C++ exception, which is slow
+        value = outputs[index]
+        result = _view_bfloat16(value) if value.element_type() == _BFLOAT16_CODE else value.numpy()
+        # An input that is also an output comes back in memory that it does not own.
+        results.append(result.copy() if name in feeds else result)
+    return results
 
 
-def _to_value(array: np.ndarray) -> Any:
-    code = _FLOAT_CODES.get(array.dtype)
-    return _value_of_type(array, code) if code else ort.OrtValue.ortvalue_from_numpy(array)._get_c_value()
+def _view_bfloat16(value: Any) -> np.ndarray:
+    shape = value.shape()
+    if 0 in shape:
+        return np.empty(shape, BFLOAT16)
+    memory = _buffer_type(*shape).from_address(value.data_ptr())
+    memory.owner = value  # the array keeps its buffer alive, and that the value
+    return np.ndarray(shape, BFLOAT16, memory)
 
 
-class _Memory:
-    """Shows NumPy a 16-bit value's memory, and keeps that alive."""
-
-    def __init__(self, value: Any, shape: tuple[int, ...]) -> None:
-        self.value = value
-        self.__array_interface__ = {"version": 3, "typestr": "<u2", "shape": shape, "data": (value.data_ptr(), False)}
-
-
-def _to_array(value: Any) -> np.ndarray:
-    if value.element_type() != _BFLOAT16_CODE:
-        return value.numpy()
-    shape = tuple(value.shape())
-    return np.empty(shape, BFLOAT16) if 0 in shape else np.asarray(_Memory(value, shape)).view(BFLOAT16)
+@functools.lru_cache(maxsize=256)
+def _buffer_type(*shape: int) -> Any:
+    return ctypes.c_uint16 * math.prod(shape)
