@@ -98,6 +98,17 @@ def test_a_models_own_initialisation_wins(tmp_path):
         assert_is_residual(model.site, 2)
 
 
+def test_a_model_with_a_parametrised_weight_loads(tmp_path):
+    class ModelWithPositiveAlpha(Model):
+        def __init__(self, config):
+            super().__init__(config)
+            nn.utils.parametrize.register_parametrization(self.site, "alpha", nn.Softplus())
+
+    model = ModelWithPositiveAlpha(Config())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(ModelWithPositiveAlpha.from_pretrained(tmp_path).site.alpha, model.site.alpha)
+
+
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_meta_model_can_be_filled_in_torchs_ways(duplicate):
     def on_meta():

@@ -1,6 +1,6 @@
 """Giving a module's weights their first values, also when it was built on the meta device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,8 +33,7 @@ class ModuleWithFirstValues(nn.Module):
     def reset_parameters(self) -> None:
         """Gives the module's own weights their first values."""
         # A model's `_init_weights` may call this in the midst of `from_pretrained`.
-        loaded = {name for name in self._unfilled if _is_loaded(getattr(self, name))}
-        self._fill(name for name, _ in self.named_parameters(recurse=False) if name not in loaded)
+        self._fill(lambda name, weight: not (name in self._unfilled and _is_loaded(weight)))
 
     @property
     def _is_hf_initialized(self) -> bool:
@@ -44,12 +43,12 @@ class ModuleWithFirstValues(nn.Module):
     def _is_hf_initialized(self, is_visited: bool) -> None:
         self._was_visited = is_visited
         if is_visited and self._unfilled:
-            self._fill(name for name in self._unfilled if _is_raw(getattr(self, name)))
+            self._fill(lambda name, weight: name in self._unfilled and _is_raw(weight))
 
     @torch.no_grad()
-    def _fill(self, names: Iterable[str]) -> None:
+    def _fill(self, is_wanted: Callable[[str, Tensor], bool]) -> None:
         weights = dict(self.named_parameters(recurse=False))
-        wanted = {name for name in names if not weights[name].is_meta}
+        wanted = {name for name, weight in weights.items() if is_wanted(name, weight) and not weight.is_meta}
         values = self._first_values() if wanted else {}  # which may draw random numbers
         for name, value in values.items():
             if name in wanted:
