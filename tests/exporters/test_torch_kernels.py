@@ -260,6 +260,12 @@ def test_strided_inputs_give_the_same_bits(operator):
     assert all(map(torch.equal, *(gradients(FUNCTIONS[operator], inputs) for inputs in (tensors, strided))))
 
 
+def test_a_view_whose_sign_is_still_to_be_applied():
+    x, h_res, h_out, h_post = random_tensors(schema.POST, (1, 1, 8))
+    lazily_negated = torch.complex(h_post, h_post).conj().imag
+    assert torch.equal(mhc_post(x, h_res, h_out, lazily_negated), mhc_post(x, h_res, h_out, -h_post))
+
+
 def test_double_backward():
     def outcome(block, x):
         x = x.clone().requires_grad_()

@@ -60,10 +60,11 @@ def _find_plan(
 def _take_relay(x: Tensor, h_post: Tensor) -> Tensor | None:
     """Only if Post's gradients would reach that Pre anyway, and Pre's would reach this x."""
     relay = _RELAYS.pop(h_post, None)
-    if relay is None or relay.grad_fn is not h_post.grad_fn or not x.requires_grad:
+    pre = h_post.grad_fn
+    if relay is None or pre is None or pre is not relay.grad_fn or not x.requires_grad:
         return None
     edge = get_gradient_edge(x)
-    return relay if relay.grad_fn.next_functions[0] == (edge.node, edge.output_nr) else None
+    return relay if pre.next_functions[0] == (edge.node, edge.output_nr) else None
 
 
 class _Pre(torch.autograd.Function):

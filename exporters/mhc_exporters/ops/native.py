@@ -44,6 +44,7 @@ _OUT_OF_MEMORY = 2
 Attributes = tuple[int | float, ...]  # in the order of the operator's defaults
 
 _contiguous = Tensor.contiguous
+_resolve_sign = Tensor.resolve_neg  # the imaginary part of a conjugate is a view with its sign left to apply
 _address = Tensor.data_ptr
 
 
@@ -57,7 +58,7 @@ class Plan:
     results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and type
 
     def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        tensors = (*map(_contiguous, inputs), *itertools.starmap(empty_on_cpu, self.results))
+        tensors = (*map(_resolve_sign, map(_contiguous, inputs)), *itertools.starmap(empty_on_cpu, self.results))
         self.call(tensors)
         # If dynamo traces this frame, it frees a dense copy after its last use. So that use comes after the kernel.
         return tensors[len(inputs) :]

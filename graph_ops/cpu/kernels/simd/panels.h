@@ -155,8 +155,14 @@ MHC_SHORT_OF_REGISTERS void WriteGradX(const GradXTile<X>& given) {
       Pair sum = AddScaled(sums[t].pairs[p], LoadPair(tile.grad_h_in.at(t, p)), read);
       sum = AddScaled(sum, tile.wide_x[t].pairs[p], own);
       if (kAdds) sum = Add(sum, LoadPair(tile.addend.at(t, p)));
-      StorePair<kBypassCache>(tile.grad_x.at(t, p), sum);
+      sums[t].pairs[p] = {InRegister(sum.a), InRegister(sum.b)};
     }
+  }
+  // After all the loads, which would wait for a store to the same place in another page.
+#pragma GCC unroll 16
+  for (size_t t = 0; t < kRows; ++t) {
+#pragma GCC unroll 16
+    for (size_t p = 0; p < kPanelPairs; ++p) StorePair<kBypassCache>(tile.grad_x.at(t, p), sums[t].pairs[p]);
   }
 }
 
