@@ -20,8 +20,9 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not toolchain and not slow"
 
 # Sanitizers, emulators, packaging and the manual's snippets. .ci/run installs the tools that they need.
+# Each file goes to one worker, which builds its fixtures once. tests/conftest.py gives the order.
 test-slow: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "toolchain or slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "toolchain or slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

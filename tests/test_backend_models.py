@@ -1,6 +1,7 @@
 """Every command, on the models with which onnx tests a runtime. Between them they use every operator and type."""
 
 import contextlib
+import functools
 import traceback
 import warnings
 
@@ -13,6 +14,7 @@ from onnx.backend.test.case import node as node_models
 
 import mhc_onnx
 from mhc_graph_ops.io.protos import bodies
+from mhc_onnx import cli
 from support.cli import mhc_onnx_command
 
 SOC = ("--soc", "Ascend910B3")
@@ -111,7 +113,9 @@ def faults_of(case, folder):
 
 
 @pytest.mark.slow
-def test_every_command_takes_every_backend_model(tmp_path):
+def test_every_command_takes_every_backend_model(tmp_path, monkeypatch):
+    # Building it for each of the thousands of commands would take a third of the time.
+    monkeypatch.setattr(cli, "build_parser", functools.cache(cli.build_parser))
     cases = distinct_cases()
     assert len(cases) > 500
     faults = []

@@ -74,10 +74,17 @@ def repaired_wheel(folder):
     return wheel
 
 
-def new_environment(folder, *requirements):
-    output_of(sys.executable, "-m", "venv", folder / "venv")
-    output_of(folder / "venv/bin/pip", "install", *requirements)
-    return folder / "venv/bin/python"
+def new_environment(folder, *requirements, **environment):
+    """Most of the installed modules are never imported, so Python compiles each one when it is first used."""
+    python = folder / "venv/bin/python"
+    output_of(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+    output_of(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements, **environment)
+    return python
+
+
+@pytest.fixture(autouse=True)
+def _keep_byte_code(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,8 @@ def new_environment(folder, *requirements):
 )
 def test_installed_package_does_the_main_job(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    python = new_environment(tmp_path, package(tmp_path))
+    # The wheel is built by now, with optimisation. The other two have the same sources, and build quicker without it.
+    python = new_environment(tmp_path, package(tmp_path), SKBUILD_CMAKE_BUILD_TYPE="Debug")
     output_of(python, "-c", WITHOUT_TORCH, STORED)
     # torch is large, so the new environment borrows this one's. Its own packages still come first.
     packages = Path(output_of(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())

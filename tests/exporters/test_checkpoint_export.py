@@ -9,10 +9,10 @@ import onnxruntime
 import pytest
 import torch
 
-from mhc_onnx import Decoder, Session
+from mhc_onnx import Decoder, Session, split
 from support.checkpoints import export, exported, logits_of_each_row
 from support.cli import mhc_onnx_command
-from support.tiny_models import REAL_MIX, build_causal_lm, example_ids
+from support.tiny_models import REAL_MIX, VOCAB, build_causal_lm, example_ids
 from support.torch_cases import assert_near, op_counts
 
 MODELS = list(REAL_MIX)
@@ -139,6 +139,29 @@ def test_the_routers_epsilon_survives(tiny, name):
 def test_run_generates_inputs_that_fit(tiny, name):
     result = mhc_onnx_command("run", tiny(name).path)
     assert result.status == 0, result.err
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_stages_cut_at_every_site_give_the_logits_of_the_file_and_of_transformers(tiny, name, tmp_path):
+    case = tiny(name)
+    split(case.path, tmp_path / "stages", stages=6)
+
+    ids = np.random.default_rng(0).integers(0, VOCAB, (2, 24))
+    logits = []
+    for path in (case.path, tmp_path / "stages"):
+        decoder = Decoder(Session(path), batch_size=2)
+        logits.append(np.concatenate([decoder.step(part) for part in np.split(ids, [19, 20], axis=1)], axis=1))
+    np.testing.assert_array_equal(logits[1], logits[0])
+    with torch.no_grad():
+        expected = case.model(torch.from_numpy(ids)).logits.numpy()
+    np.testing.assert_allclose(logits[1], expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+    # Each layer's caches are with its attention, which is its first site.
+    for site, stage in enumerate(sorted((tmp_path / "stages").glob("*.onnx"))):
+        session = Session(stage)
+        ports = [value.name.split(".") for value in session.get_inputs() + session.get_outputs()]
+        layers = {int(port[1]) for port in ports if port[0] in ("past_key_values", "present")}
+        assert layers == (set() if site % 2 else {site // 2})
 
 
 def test_a_part_cannot_start_at_a_layer_that_shares_an_indexer(tiny, tmp_path):
