@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from mhc_graph_ops.graph.traversal import all_nodes
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.ops import schema
-from mhc_graph_ops.passes.widening import NARROW_TYPES
 
 __all__ = ["MOVING_OPERATORS", "narrowest", "precision_of", "precision_of_nodes"]
 

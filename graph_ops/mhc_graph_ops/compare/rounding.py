@@ -11,8 +11,8 @@ from mhc_graph_ops.compare.precision import MOVING_OPERATORS
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import read_by
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.ops import schema
-from mhc_graph_ops.passes.widening import NARROW_TYPES
 
 __all__ = ["add_rounding"]
 

@@ -12,11 +12,10 @@ import onnx_ir as ir
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_nodes
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.ops import schema
 
 __all__ = ["separate_transposes"]
-
-_NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def separate_transposes(model: ir.Model) -> bool:
@@ -48,7 +47,7 @@ def _moves_first_axis_inwards(node: ir.Node) -> bool:
 
 def _is_cast_for_matmul(transpose: ir.Node) -> bool:
     readers = list(transpose.successors())
-    if transpose.outputs[0].dtype not in _NARROW_TYPES:
+    if transpose.outputs[0].dtype not in NARROW_TYPES:
         readers = []
     readers += [after for cast in transpose.successors() if cast.op_type == "Cast" for after in cast.successors()]
     return any(reader.op_type in ("MatMul", schema.POST.name) for reader in readers)

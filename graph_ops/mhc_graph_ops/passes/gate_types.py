@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.names import Names
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.ops import schema
 from mhc_graph_ops.ops.nodes import mhc_nodes
 from mhc_graph_ops.passes.running import GraphPass
@@ -13,7 +14,6 @@ from mhc_graph_ops.passes.running import GraphPass
 __all__ = ["restore_gate_types"]
 
 _FLOAT = ir.DataType.FLOAT
-_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
@@ -33,13 +33,13 @@ def restore_gate_types(model: ir.Model) -> bool:
         narrow_type = _narrow_type(node)
         for index, value in _gate_inputs(node).items():
             # In a file without value_info, what a mixing step gives has no declared type.
-            if value.dtype is None or value.dtype in _NARROW:
+            if value.dtype is None or value.dtype in NARROW_TYPES:
                 node.replace_input_with(index, Builder(node, names).cast(value, _FLOAT))
         if narrow_type is None:
             continue
         for port, value in zip(schema.OPERATORS[node.op_type].outputs, node.outputs, strict=False):
             wanted = value.dtype or narrow_type
-            if not port.has_stream_type and wanted in _NARROW:
+            if not port.has_stream_type and wanted in NARROW_TYPES:
                 _widen(value, wanted, names)
     return True
 
@@ -52,7 +52,7 @@ def _gate_inputs(node: ir.Node) -> dict[int, ir.Value]:
 
 
 def _narrow_type(node: ir.Node) -> ir.DataType | None:
-    return next((value.dtype for value in _gate_inputs(node).values() if value.dtype in _NARROW), None)
+    return next((value.dtype for value in _gate_inputs(node).values() if value.dtype in NARROW_TYPES), None)
 
 
 def _widen(gate: ir.Value, narrow_type: ir.DataType, names: Names) -> None:

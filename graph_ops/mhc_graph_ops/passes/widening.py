@@ -19,11 +19,11 @@ from mhc_graph_ops.graph.builder import Builder
 from mhc_graph_ops.graph.editing import replace_value
 from mhc_graph_ops.graph.names import Names
 from mhc_graph_ops.graph.traversal import all_graphs, all_nodes, all_tensors
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.passes.running import GraphPass
 
-__all__ = ["NARROW_TYPES", "may_hold_narrow_values", "widen", "widen_nodes"]
+__all__ = ["may_hold_narrow_values", "widen", "widen_nodes"]
 
-NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 # These only convert, move or measure values, and every supported onnxruntime has them for both types.
 _KEPT = {

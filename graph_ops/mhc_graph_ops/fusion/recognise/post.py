@@ -25,6 +25,7 @@ from mhc_graph_ops.fusion.symbolic.facts import Facts
 from mhc_graph_ops.fusion.symbolic.operations import RESHAPES
 from mhc_graph_ops.fusion.symbolic.tensors import SymbolicTensor
 from mhc_graph_ops.fusion.symbolic.tracing import Trace, readers
+from mhc_graph_ops.graph.types import NARROW_TYPES
 from mhc_graph_ops.ops import schema
 
 __all__ = ["match_post"]
@@ -93,7 +94,7 @@ def _path_to_rounding(y: ir.Value, facts: Facts) -> list[ir.Value]:
         path.append(value)
         dtype = facts.shapes.dtype(value)
         if dtype != facts.shapes.dtype(y):
-            return path if dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else []
+            return path if dtype in NARROW_TYPES else []
     return []
 
 
