@@ -21,7 +21,6 @@ LONGEST_FILES = [
     "test_manual.py",
     "test_agreement_rule.py",
     "test_retrofit.py",
-    "test_native_binding.py",
     "test_exported_text.py",
     "test_fusion_properties.py",
     "test_fixed_length.py",
@@ -29,6 +28,7 @@ LONGEST_FILES = [
     "test_backend_models.py",
     "test_checkpoint_loading.py",
     "test_spellings.py",
+    "test_native_binding.py",  # late, so that ccache has the sanitized kernels from test_kernels.py
     "test_transformers_export.py",
     "test_torch_kernels.py",
     "test_whole_check.py",
