@@ -153,6 +153,12 @@ def unused_post(x, read):
     return h_in
 
 
+def a_view_made_without_gradients(x, read):
+    with torch.no_grad():
+        view = x[:5]
+    return plain_pair(view, read)
+
+
 def edited_between(x, read):
     x = x.clone()
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
@@ -171,6 +177,7 @@ def edited_between(x, read):
         detached_for_post,
         detached_gates,
         unused_post,
+        a_view_made_without_gradients,
         edited_between,
     ],
 )
@@ -291,8 +298,37 @@ def test_forward_mode_autograd():
     on_both(outcome)
 
 
+def test_inference_mode_wins_over_enable_grad():
+    with torch.inference_mode(), torch.enable_grad():
+        on_both(lambda block, x: [block(x)])
+
+
 def test_activation_checkpointing():
     on_both(lambda block, x: torch.autograd.grad(checkpoint(block, x, use_reentrant=False).square().sum(), block.phi))
+
+
+def test_a_checkpoint_is_recomputed_under_the_profiler():
+    def outcome(block, x):
+        loss = checkpoint(block, x, use_reentrant=False).square().sum()
+        with torch.autograd.profiler.profile():
+            return torch.autograd.grad(loss, block.phi)
+
+    on_both(outcome)
+
+
+def test_an_attribute_that_is_a_tensor_is_read_on_each_call():
+    tensors = random_tensors(schema.PRE_SINKHORN)
+    hc_eps = torch.tensor(0.5)
+    mhc_pre_sinkhorn(*tensors, hc_eps=hc_eps)
+    changed = mhc_pre_sinkhorn(*tensors, hc_eps=hc_eps.fill_(0.25))
+    assert all(map(torch.equal, changed, mhc_pre_sinkhorn(*tensors, hc_eps=0.25)))
+
+
+def test_a_count_that_is_a_float_is_named():
+    tensors = random_tensors(schema.PRE_SINKHORN)
+    mhc_pre_sinkhorn(*tensors, num_iters=3)
+    with pytest.raises(RuntimeError, match="num_iters"):
+        mhc_pre_sinkhorn(*tensors, num_iters=3.0)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -328,6 +364,17 @@ def test_an_eager_graph_is_differentiated_from_within_a_compiled_function():
         return [gradient]
 
     on_both(outcome)
+
+
+@pytest.mark.slow
+def test_compiled_autograd():
+    block = random_block(num_iters=2)
+    x = torch.randn(3, 4, 8, requires_grad=True)
+    expected = torch.autograd.grad(block(x).square().sum(), [x, block.phi])
+    loss = block(x).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    assert_close([x.grad, block.phi.grad], expected, 1e-6)
 
 
 @pytest.mark.slow

@@ -15,14 +15,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mhc_exporters.compat import is_transformed, is_watched
+from mhc_exporters.compat import is_transformed, is_watched, viewed_tensor
 from mhc_exporters.ops import native
 from mhc_exporters.ops.cpu_kernels import PLAIN_TYPES, differentiate
 from mhc_graph_ops.ops import schema
 
 __all__ = ["run_eagerly"]
 
-_Description = tuple[type, bool, bool, torch.Size, torch.dtype]
 _describe = attrgetter("__class__", "is_cpu", "requires_grad", "shape", "dtype")
 
 _RELAYS = WeakIdKeyDictionary()  # by h_post, until a Post takes it
@@ -33,38 +32,52 @@ def run_eagerly(operator: schema.Operator, inputs: Sequence[Tensor], attributes:
     if torch.compiler.is_compiling() or type(inputs[0]) not in PLAIN_TYPES or is_watched() or is_transformed():
         return None
     try:
-        plan, needs_gradient = _find_plan(operator, attributes, *map(_describe, inputs))
+        plan, needs_gradient = _find_plan(operator, *attributes, *map(_describe, inputs))
     except (AttributeError, TypeError):  # the dispatcher names an argument of the wrong kind
         return None
     if plan is None:
         return None
-    if not (needs_gradient and torch.is_grad_enabled()):
+    if not (needs_gradient and torch.is_grad_enabled()) or torch.is_inference_mode_enabled():
         return plan.run_forward(inputs)
     if operator is schema.POST:
-        return (_Post.apply(_take_relay(inputs[0], inputs[-1]), *inputs),)
+        return (_record_post(*inputs),)
     *outputs, relay = _Pre.apply(operator, attributes, *inputs)
     _RELAYS[outputs[1]] = relay
     return tuple(outputs)
 
 
-@functools.lru_cache(maxsize=1024)
-def _find_plan(
-    operator: schema.Operator, attributes: native.Attributes, *inputs: _Description
-) -> tuple[native.Plan | None, bool]:
-    classes, are_on_cpu, need_gradients, shapes, types = zip(*inputs, strict=True)
+@functools.lru_cache(maxsize=1024, typed=True)
+def _find_plan(operator: schema.Operator, *arguments: Any) -> tuple[native.Plan | None, bool]:
+    """Takes the attributes, and then `_describe` of each input. Also says whether an input needs a gradient."""
+    attributes = arguments[: len(operator.defaults)]
+    classes, are_on_cpu, need_gradients, shapes, types = zip(*arguments[len(attributes) :], strict=True)
     if not (set(classes) <= set(PLAIN_TYPES) and all(are_on_cpu) and types[0] in native.STREAM_TYPES):
+        return None, False
+    # Anything else, such as a tensor, could change while its plan is kept.
+    pairs = zip(attributes, operator.defaults.values(), strict=True)
+    if not all(type(value) in (int, type(default)) for value, default in pairs):
         return None, False
     return native.make_plan(operator, attributes, False, *zip(shapes, types, strict=True)), any(need_gradients)
 
 
-def _take_relay(x: Tensor, h_post: Tensor) -> Tensor | None:
-    """Only if Post's gradients would reach that Pre anyway, and Pre's would reach this x."""
+def _record_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
+    # A checkpoint may be recomputed through the dispatcher, so both ways must save the same shapes.
+    if h_res.dim() < x.dim():
+        h_res = h_res.unflatten(-1, (x.shape[-2], x.shape[-2]))
+    return _Post.apply(_choose_receiver(x, h_post), h_res, h_out, h_post, (x,))
+
+
+def _choose_receiver(x: Tensor, h_post: Tensor) -> Tensor:
+    """The relay, if Post's gradients would reach its Pre anyway, and that Pre's would reach this x. Otherwise x."""
     relay = _RELAYS.pop(h_post, None)
     pre = h_post.grad_fn
-    if relay is None or pre is None or pre is not relay.grad_fn or not x.requires_grad:
-        return None
+    if relay is None or pre is None or pre is not relay.grad_fn:
+        return x
+    # A view that was made under no_grad claims to require a gradient, and yet leads nowhere.
+    if not x.requires_grad or (x.grad_fn is None and viewed_tensor(x) is not x):
+        return x
     edge = get_gradient_edge(x)
-    return relay if pre.next_functions[0] == (edge.node, edge.output_nr) else None
+    return relay if pre.next_functions[0] == (edge.node, edge.output_nr) else x
 
 
 class _Pre(torch.autograd.Function):
@@ -90,13 +103,14 @@ class _Pre(torch.autograd.Function):
 
 
 class _Post(torch.autograd.Function):
+    """The gradient of x goes to `receiver`. x itself comes in a tuple, where autograd does not see it."""
+
     @staticmethod
-    def forward(ctx: Any, relay: Tensor | None, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, receiver: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, hidden: tuple[Tensor]) -> Any:
+        inputs = (*hidden, h_res, h_out, h_post)
         ctx.save_for_backward(*inputs)
         return native.forward(schema.POST, inputs, ())[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        has_relay, *wanted = ctx.needs_input_grad
-        grad_x, *others = differentiate(schema.POST, ctx.saved_tensors, (), gradients, wanted)
-        return (grad_x, None, *others) if has_relay else (None, grad_x, *others)
+        return *differentiate(schema.POST, ctx.saved_tensors, (), gradients, ctx.needs_input_grad[:-1]), None

@@ -25,7 +25,7 @@ def run_on_cpu(
         return None
     if not all(tensor.is_cpu and (type(tensor) in PLAIN_TYPES or is_being_compiled(tensor)) for tensor in inputs):
         return None
-    results = _KERNELS[operator].forward(*inputs, *attributes.values())
+    results = _KERNELS[operator.name].forward(*inputs, *attributes.values())
     return [results] if operator is schema.POST else results[: len(operator.outputs)]
 
 
@@ -48,7 +48,7 @@ def differentiate(
     extra = [*saved[len(inputs) :]]
     if operator is not schema.POST:
         extra.append(inputs[0].new_empty(0) if addend is None else addend)
-    results = _KERNELS[operator].backward(*inputs, *gradients, *extra, *attributes, *wanted)
+    results = _KERNELS[operator.name].backward(*inputs, *gradients, *extra, *attributes, *wanted)
     return [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]
 
 
@@ -64,10 +64,8 @@ def _differentiate_formulas(
     with torch.enable_grad(), formulas.without_autocast(inputs[0]):
         # One input may come from another, as h_out does from x. The gradient of a view leaves that path out.
         views = [tensor.view_as(tensor) for tensor in inputs]
-        # Post's h_res may be flat.
-        shaped = [view.reshape(port.shape(inputs[0].shape)) for port, view in zip(operator.inputs, views, strict=True)]
         named = dict(zip(operator.defaults, attributes, strict=True))
-        pairs = zip(formulas.run_formulas(operator, shaped, named), gradients, strict=True)
+        pairs = zip(formulas.run_formulas(operator, views, named), gradients, strict=True)
         outputs, weights = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
         sources = [view for view, is_wanted in zip(views, wanted, strict=True) if is_wanted]
         found = iter(torch.autograd.grad(outputs, sources, weights, create_graph=creates_graph))
@@ -126,4 +124,5 @@ class _Kernels:
         return (*found, *[None] * len(ctx.attributes))
 
 
-_KERNELS = {operator: _Kernels(operator) for operator in schema.OPERATORS.values()}
+# By name, because compiled autograd cannot hash an operator.
+_KERNELS = {name: _Kernels(operator) for name, operator in schema.OPERATORS.items()}
