@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.toolchain import ROOT, output_of, require, with_fixed_addresses
+from support.toolchain import ROOT, output_of, require, sanitizer_options, with_fixed_addresses
 
 ON_X86 = platform.machine() == "x86_64"
 
@@ -117,6 +117,6 @@ def test_neon_under_emulation(tmp_path):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_sanitizers_find_nothing(tmp_path, sanitizers):
-    program = build(tmp_path, f"-DMHC_SANITIZE={sanitizers}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    program = build(tmp_path, *sanitizer_options(sanitizers))
     command = with_fixed_addresses(program)
     assert_passes(*command, *available(*command))
