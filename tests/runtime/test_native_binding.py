@@ -26,7 +26,7 @@ from support.operators import (
     one_node_model,
     random_inputs,
 )
-from support.toolchain import ROOT, output_of, require, unavailable, with_fixed_addresses
+from support.toolchain import ROOT, output_of, require, sanitizer_options, unavailable, with_fixed_addresses
 
 pytestmark = pytest.mark.toolchain
 
@@ -90,7 +90,7 @@ class Driver:
 
     def __init__(self, folder, sanitizers, compile_cpp):
         require("cmake")
-        output_of("cmake", "-S", ROOT, "-B", folder, f"-DMHC_SANITIZE={sanitizers}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+        output_of("cmake", "-S", ROOT, "-B", folder, *sanitizer_options(sanitizers))
         output_of("cmake", "--build", folder, "--target", "mhc_onnx_ops", "--parallel", "2")
         compile_cpp(
             NATIVE / "driver.cc", f"-fsanitize={sanitizers}", "-g1", "-pthread", "-ldl", "-o", folder / "driver"

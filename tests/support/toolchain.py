@@ -25,6 +25,12 @@ def output_of(*command, **environment):
     return result.stdout
 
 
+def sanitizer_options(sanitizers):
+    """For CMake. With the address sanitizer, -O1 takes minutes to compile and saves seconds of running."""
+    level = "-Og" if "address" in sanitizers else "-O1"
+    return f"-DMHC_SANITIZE={sanitizers}", f"-DCMAKE_CXX_FLAGS_RELEASE={level}"
+
+
 def with_fixed_addresses(*command):
     """Older sanitizers crash at start-up under the address randomisation of newer kernels."""
     require("setarch")

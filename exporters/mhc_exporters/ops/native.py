@@ -44,7 +44,7 @@ _OUT_OF_MEMORY = 2
 Attributes = tuple[int | float, ...]  # in the order of the operator's defaults
 
 _contiguous = Tensor.contiguous
-_resolve_sign = Tensor.resolve_neg  # the imaginary part of a conjugate is a view with its sign left to apply
+_is_negated = Tensor.is_neg
 _address = Tensor.data_ptr
 
 
@@ -58,7 +58,9 @@ class Plan:
     results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and type
 
     def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        tensors = (*map(_resolve_sign, map(_contiguous, inputs)), *itertools.starmap(empty_on_cpu, self.results))
+        if any(map(_is_negated, inputs)):  # such as the imaginary part of a conjugate, whose sign is left to apply
+            inputs = [tensor.resolve_neg() for tensor in inputs]
+        tensors = (*map(_contiguous, inputs), *itertools.starmap(empty_on_cpu, self.results))
         self.call(tensors)
         # If dynamo traces this frame, it frees a dense copy after its last use. So that use comes after the kernel.
         return tensors[len(inputs) :]

@@ -58,7 +58,7 @@ class Strip {
   Block BlockAt(size_t token, size_t column) const {
     const size_t stride = n_ * width_, at = first_ + column;
     // A few panels on in these tokens' rows or, past the strip's end, in those of the next tokens.
-    constexpr size_t kLead = 512 / sizeof(X);
+    constexpr size_t kLead = 256 / sizeof(X);
     const auto ahead = [&](size_t row) { return column + kLead < size_ ? kLead : kStripTokens * row + kLead - size_; };
     return {token,
             Min(kStripTokens, args_.forward.shape.tokens - token),
