@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+RELEASE ?= 3324d3c
 
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -35,6 +36,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/cpu.py pytorch training token --width 2560
+	$(BIN)/python benchmarks/cpu.py pytorch training token --width 7168
+	$(BIN)/python benchmarks/cpu.py --earlier $(RELEASE)
 
 # Full-size random checkpoints. It takes about half an hour, and 42 GiB of disk meanwhile.
 bench-checkpoint: $(INSTALLED)

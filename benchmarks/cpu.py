@@ -1,6 +1,6 @@
 """Times our kernels through onnxruntime and PyTorch, beside their peers and the hardware's floor.
 
-    python benchmarks/cpu.py [GROUP ...] [--width 4096] [--rounds 30] [--no-peers] [--plot FILE]
+    python benchmarks/cpu.py [GROUP ...] [--width 4096] [--rounds 30] [--no-peers] [--plot FILE] [--earlier COMMIT]
 
 Each row is one interleaved run. docs/performance.md explains the method.
 """
@@ -8,6 +8,8 @@ Each row is one interleaved run. docs/performance.md explains the method.
 import argparse
 import ctypes
 import dataclasses
+import functools
+import itertools
 import logging
 import os
 import re
@@ -23,6 +25,7 @@ from torch import bfloat16, float16, float32
 
 import mhc_onnx
 from harness import chart, in_torch
+from harness.earlier import library_at
 from harness.floors import floor, limits
 from harness.peers import peers
 from harness.sessions import Call, chain, ours, post_then_pre, through_session
@@ -35,6 +38,7 @@ from mhc_onnx.cli.output import print_table
 
 PAIRS = 86  # DeepSeek-V4-Flash has 43 layers of two
 POOL_SPIN_SECONDS = 0.05  # after a run, onnxruntime's idle threads keep their cores busy for a while
+SAME_SPEED = 0.97  # two timings of the same code differ by a few percent
 LIBC = ctypes.CDLL(None)
 
 
@@ -188,24 +192,62 @@ class Benchmark:
             return
         pre = Workload(PRE, bfloat16, 1, self.width)
         watches = {"one": stopwatch(chain(pre, PAIRS)), "two": stopwatch(chain(pre, PAIRS, threads=2), threads=2)}
+        watches |= limits(pre, self.isa, 1, "one ", PAIRS) | limits(pre, self.isa, 2, "two ", PAIRS)
         seconds = interleave(watches, self.rounds, pauses={"two": POOL_SPIN_SECONDS})
         gain = seconds["one"] / seconds["two"]
+        remark = f"{gain:.2f}x one thread; a bare read, {floor(seconds, 'one ') / floor(seconds, 'two '):.2f}x"
         case = f"{PAIRS} pairs bfloat16 T=1 2 threads"
-        yield Row(case, seconds["two"], remark=f"{gain:.2f}x one thread", target="1.4x", met=gain >= 1.4)
+        yield Row(case, seconds["two"], remark=remark, target="1.4x", met=gain >= 1.4)
+
+    def against_earlier(self, commit: str) -> Iterator[Row]:
+        with library_at(commit) as library:
+            for workload, isa, label in self._kernel_cases():
+                # Where memory falls in the cache is worth several percent. So the outputs are shared, and each side
+                # gets three packed copies of phi.
+                node = functools.partial(ours, workload, isa=isa, outputs=workload.empty_outputs())
+                calls = {f"now {copy}": node() for copy in range(3)}
+                calls |= {f"then {copy}": node(library=library) for copy in range(3)}
+                seconds = self._time(calls, max(self.rounds // 3, 1))
+                now, then = (min(seconds[f"{side} {copy}"] for copy in range(3)) for side in ("now", "then"))
+                remark = f"{then / now:.2f}x the speed at {commit}"
+                yield Row(name(workload, label), now, remark=remark, target="1x", met=then / now >= SAME_SPEED)
+
+    def _kernel_cases(self) -> Iterator[tuple[Workload, str, str]]:
+        """Each with an instruction set and a label."""
+        for operator, dtype in itertools.product((PRE, POST), (bfloat16, float16, float32)):
+            large = Workload(operator, dtype, 1024, self.width)
+            yield large, self.isa, ""
+            if dtype == float16:
+                continue
+            yield from ((dataclasses.replace(large, tokens=tokens), self.isa, "") for tokens in (1, 16))
+            yield Workload(operator, dtype, 1024, 5120, streams=8), self.isa, "N=8 D=5120"
+            if "avx2" in mhc_onnx.available_instruction_sets():
+                yield large, "avx2", "AVX2"
+        for tokens in (1, 1024):
+            yield Workload(PRE, bfloat16, tokens, self.width, phi_dtype=bfloat16), self.isa, "bfloat16 phi"
 
     def _in_torch(self, pre: Workload, backward: bool, least_speedup: float) -> Row:
         watches = {key: stopwatch(call) for key, call in in_torch.contestants(pre, backward, self.with_peers).items()}
         own = {"ours": watches.pop("ours")}
         rivals = contenders(watches)
-        seconds = interleave(rivals | own, self.rounds)
+        post = dataclasses.replace(pre, operator=POST)
+        floors = {} if backward else limits(pre, self.isa, label="pre ") | limits(post, self.isa, label="post ")
+        seconds = interleave(rivals | own | floors, self.rounds)
+        share = None if backward else (floor(seconds, "pre ") + floor(seconds, "post ")) / seconds["ours"]
         case = f"PyTorch {name(pre, 'and back' if backward else '').replace('Pre', 'pair')}"
         if not rivals:
-            return Row(case, seconds["ours"])
+            return Row(case, seconds["ours"], share)
         best = min(rivals, key=seconds.__getitem__)
         speedup = seconds[best] / seconds["ours"]
         peer = best.partition("/")[0]
         return Row(
-            case, seconds["ours"], peer=peer, speedup=speedup, target=f"{least_speedup}x", met=speedup >= least_speedup
+            case,
+            seconds["ours"],
+            share,
+            peer=peer,
+            speedup=speedup,
+            target=f"{least_speedup}x",
+            met=speedup >= least_speedup,
         )
 
     def _time(self, calls: dict[str, Call], rounds: int | None = None) -> dict[str, float]:
@@ -239,8 +281,7 @@ class Benchmark:
         seconds |= {"one": min(seconds[key] for key in alone), "two": min(seconds[key] for key in shared)}
         one, two = (floor(seconds, f"{key} ") / seconds[key] for key in ("one", "two"))
         gain = seconds["one"] / seconds["two"]
-        # Two timings of the same code differ by a few percent.
-        target, met = (f"{one - 0.1:.0%}", two >= one - 0.1) if workload.tokens >= 64 else ("1x", gain >= 0.97)
+        target, met = (f"{one - 0.1:.0%}", two >= one - 0.1) if workload.tokens >= 64 else ("1x", gain >= SAME_SPEED)
         return Row(
             name(workload, "2 threads"), seconds["two"], two, remark=f"{gain:.2f}x one thread", target=target, met=met
         )
@@ -281,6 +322,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30, help="more steady the figures on a busy machine")
     parser.add_argument("--no-peers", action="store_true", help="compiling the peers takes most of a first run")
     parser.add_argument("--plot", type=Path, help="draw the rows that have peers; needs matplotlib")
+    parser.add_argument("--earlier", metavar="COMMIT", help="time the kernels against those of this commit instead")
     options = parser.parse_args()
     if not set(options.groups) <= set(GROUPS):
         parser.error(f"choose groups from {', '.join(GROUPS)}")
@@ -289,8 +331,12 @@ def main() -> None:
 
     prepare_process()
     benchmark, rows = Benchmark(options.width, options.rounds, not options.no_peers), []
-    with progress("Timing", len(options.groups or GROUPS)) as advance:
-        for group in options.groups or GROUPS:
+    groups = options.groups or (() if options.earlier else GROUPS)
+    if options.earlier:
+        with progress(f"Timing against {options.earlier}"):
+            rows += benchmark.against_earlier(options.earlier)
+    with progress("Timing", len(groups)) as advance:
+        for group in groups:
             rows += getattr(benchmark, group)()
             advance(1)
     title = f"{benchmark.isa}, N=4, D={options.width}, one thread"
@@ -298,7 +344,11 @@ def main() -> None:
     print_table(["case", "microseconds", "of floor", "against", "target", ""], (row.cells() for row in rows))
     for peer, why in benchmark.skipped_peers.items():
         print(f"Not timed: {peer}: {why}", file=sys.stderr)
-    bars = {row.case: (1 / row.share, row.speedup / row.share, row.peer) for row in rows if row.share and row.speedup}
+    bars = {
+        row.case: (1 / row.share, row.speedup / row.share, row.peer)
+        for row in rows
+        if row.share and row.speedup and not row.case.startswith("PyTorch")
+    }
     if options.plot and bars:
         chart.draw(bars, title, options.plot)
 

@@ -23,12 +23,18 @@ Call = Callable[[], Sequence[Tensor]]
 TYPES = {torch.float32: ir.DataType.FLOAT, torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 
 
-def bind(model: onnx.ModelProto, feeds: Sequence[Tensor], outputs: Sequence[Tensor], threads: int = 1) -> Call:
+def bind(
+    model: onnx.ModelProto,
+    feeds: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    threads: int = 1,
+    library: str | None = None,
+) -> Call:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if threads == 2:  # onnxruntime counts cores from 1
         options.add_session_config_entry("session.intra_op_thread_affinities", str(CORES[0] + 1))
-    options.register_custom_ops_library(get_library_path())
+    options.register_custom_ops_library(library or get_library_path())
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     binding = session.io_binding()
     for attach, values, tensors in (
@@ -72,11 +78,19 @@ def _one_node(workload: Workload, feeds: Sequence[Tensor]) -> onnx.ModelProto:
     return model_of(values[: len(feeds)], [node])
 
 
-def ours(workload: Workload, threads: int = 1, isa: str | None = None, feed_phi: bool = False) -> Call:
+def ours(
+    workload: Workload,
+    threads: int = 1,
+    isa: str | None = None,
+    feed_phi: bool = False,
+    library: str | None = None,
+    outputs: Sequence[Tensor] = (),
+) -> Call:
     """One node, checked against float64."""
     feeds = workload.inputs if feed_phi else workload.feeds
+    outputs = [output.zero_() for output in outputs] or workload.empty_outputs()
     with mock.patch.dict(os.environ, {"MHC_ONNX_ISA": isa} if isa else {}):
-        call = bind(_one_node(workload, feeds), feeds, workload.empty_outputs(), threads)
+        call = bind(_one_node(workload, feeds), feeds, outputs, threads, library)
     workload.check("ours", call())
     return call
 
