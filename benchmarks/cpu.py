@@ -13,6 +13,7 @@ import itertools
 import logging
 import os
 import re
+import statistics
 import sys
 import warnings
 from collections.abc import Iterator
@@ -205,12 +206,15 @@ class Benchmark:
                 # Where memory falls in the cache is worth several percent. So the outputs are shared, and each side
                 # gets three packed copies of phi.
                 node = functools.partial(ours, workload, isa=isa, outputs=workload.empty_outputs())
-                calls = {f"now {copy}": node() for copy in range(3)}
-                calls |= {f"then {copy}": node(library=library) for copy in range(3)}
-                seconds = self._time(calls, max(self.rounds // 3, 1))
-                now, then = (min(seconds[f"{side} {copy}"] for copy in range(3)) for side in ("now", "then"))
-                remark = f"{then / now:.2f}x the speed at {commit}"
-                yield Row(name(workload, label), now, remark=remark, target="1x", met=then / now >= SAME_SPEED)
+                sides = {"now": None, "then": library}
+                calls = {f"{side} {copy}": node(library=sides[side]) for copy in range(3) for side in sides}
+                # A best time may come from one quiet moment that the other side missed, so turns are paired.
+                rounds = [self._time(calls, 1) for _ in range(self.rounds)]
+                gains = [seconds[f"then {copy}"] / seconds[f"now {copy}"] for seconds in rounds for copy in range(3)]
+                gain = statistics.median(gains)
+                best = min(seconds["now 0"] for seconds in rounds)
+                remark = f"{gain:.2f}x the speed at {commit}"
+                yield Row(name(workload, label), best, remark=remark, target="1x", met=gain >= SAME_SPEED)
 
     def _kernel_cases(self) -> Iterator[tuple[Workload, str, str]]:
         """Each with an instruction set and a label."""
