@@ -12,6 +12,7 @@ namespace {
 constexpr float kNan = __builtin_nanf("");
 
 MHC_INLINE float UnifyNan(float value) { return value == value ? value : kNan; }
+MHC_INLINE Vec UnifyNan(Vec values) { return values == values ? values : Splat(kNan); }
 
 // A weighted sum is FinishSum(AddTerm(... FirstTerm(value, weight) ..., value, weight)).
 #ifdef __FMA__
@@ -31,7 +32,7 @@ MHC_INLINE Vec FinishSum(Vec sum) { return sum; }
 #else
 MHC_INLINE Vec FirstTerm(Vec value, Vec weight) { return value * weight; }
 MHC_INLINE Vec AddTerm(Vec sum, Vec value, Vec weight) { return MulAdd(value, weight, sum); }
-MHC_INLINE Vec FinishSum(Vec sum) { return sum == sum ? sum : Splat(kNan); }
+MHC_INLINE Vec FinishSum(Vec sum) { return UnifyNan(sum); }
 #endif
 
 }  // namespace

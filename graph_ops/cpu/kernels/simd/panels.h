@@ -31,24 +31,23 @@ MHC_INLINE Pair AddScaled(const Pair& sum, const Pair& term, Vec factor) {
   return {MulAdd(term.a, factor, sum.a), MulAdd(term.b, factor, sum.b)};
 }
 
-// Between the order of memory and that of LoadPair, which puts bfloat16's even columns in `a` and its odd ones in `b`.
-template <class X>
-MHC_INLINE Pair ToOrderOf(Pair pair) {
-  if (!std::is_same_v<X, BFloat16>) return pair;
-  float from[kPairColumns], to[kPairColumns];
-  Store(from, pair);
-#pragma GCC unroll 16
-  for (size_t i = 0; i < kLanes; ++i) to[i] = from[2 * i], to[kLanes + i] = from[2 * i + 1];
-  return Load<Pair>(to);
-}
+enum class Order { kOfMemory, kOfLoadPair };
 
-template <class X>
-MHC_INLINE Pair FromOrderOf(Pair pair) {
+// From the other order into kOrder. LoadPair puts bfloat16's even columns in `a` and its odd ones in `b`.
+template <Order kOrder, class X>
+MHC_INLINE Pair Reorder(Pair pair) {
   if (!std::is_same_v<X, BFloat16>) return pair;
   float from[kPairColumns], to[kPairColumns];
   Store(from, pair);
-#pragma GCC unroll 16
-  for (size_t i = 0; i < kLanes; ++i) to[2 * i] = from[i], to[2 * i + 1] = from[kLanes + i];
+#pragma GCC unroll 32
+  for (size_t column = 0; column < kPairColumns; ++column) {
+    const size_t place = column % 2 * kLanes + column / 2;
+    if (kOrder == Order::kOfMemory) {
+      to[column] = from[place];
+    } else {
+      to[place] = from[column];
+    }
+  }
   return Load<Pair>(to);
 }
 

@@ -160,14 +160,13 @@ class Strip {
     return panels[column / kPanelColumns * rows_ + row].pairs[column % kPanelColumns / kPairColumns];
   }
 
+  // NaNs are unified for the reason that CopyWeights gives.
   void PackPhi() {
-    // As in CopyWeights.
-    const auto unify = [](Vec values) { return values == values ? values : Splat(kNan); };
     for (size_t m = 0; m < rows_; ++m) {
       const float* row = args_.forward.phi + m * n_ * width_ + first_;
       for (size_t column = 0; column < RoundUp(size_, kPanelColumns); column += kPairColumns) {
         const Pair values = column < size_ ? LoadUpTo(row + column, size_ - column) : Pair{};
-        PairAt(phi_, m, column) = ToOrderOf<X>({unify(values.a), unify(values.b)});
+        PairAt(phi_, m, column) = Reorder<Order::kOfLoadPair, X>({UnifyNan(values.a), UnifyNan(values.b)});
         Prefetch<2, kPairColumns>(row, n_ * width_ + column);
       }
     }
@@ -177,7 +176,7 @@ class Strip {
     for (size_t m = 0; m < rows_; ++m) {
       float* row = args_.grad_phi + m * n_ * width_ + first_;
       for (size_t column = 0; column < size_; column += kPairColumns) {
-        StoreUpTo<false>(row + column, FromOrderOf<X>(PairAt(grad_phi_, m, column)), size_ - column);
+        StoreUpTo<false>(row + column, Reorder<Order::kOfMemory, X>(PairAt(grad_phi_, m, column)), size_ - column);
         Prefetch<2, kPairColumns>(row, n_ * width_ + column);
       }
     }
